@@ -1,0 +1,153 @@
+"""parity_variance beside NumPy, Numba and PyTorch."""
+
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import gradvar
+from bench import ceilings, parity_peers
+from bench.harness import Contender, Run, resident_megabytes
+
+
+def _tuned(
+    run: Run, peer: Callable[..., float], net: gradvar.MLP, choices: Iterable[int]
+) -> Contender:
+    """The peer at whichever block size serves it best, tried on a part of the cube."""
+    d = net.weights[0].shape[1]
+    choices = [bits for bits in choices if bits <= d][: 1 if run.quick else None] or [d]
+    small = gradvar.MLP(
+        [net.weights[0][:, : max(choices) + 6], *net.weights[1:]], net.biases, net.activation
+    )
+
+    def seconds(bits: int) -> float:
+        peer(small, bits)
+        start = time.perf_counter()
+        peer(small, bits)
+        return time.perf_counter() - start
+
+    return functools.partial(peer, net, min(choices, key=seconds))
+
+
+def _compare(run: Run, case: str, net: gradvar.MLP) -> float:
+    d, relu = net.weights[0].shape[1], net.activation == "relu"
+    blocks = (20, 18) if run.on_gpu else range(9, 15)
+    eager = functools.partial(parity_peers.with_torch, device=run.device)
+    contenders: dict[str, Contender] = {
+        "gradvar": lambda: gradvar.parity_variance(d, net, method="exact", device=run.device),
+        "PyTorch": _tuned(run, eager, net, blocks),
+    }
+    if relu and not run.quick:
+        compiled = functools.partial(parity_peers.with_compiled_torch, device=run.device)
+        contenders["torch.compile"] = functools.partial(compiled, net, 20 if run.on_gpu else 12)
+    if not run.on_gpu:
+        contenders["NumPy"] = _tuned(run, parity_peers.with_numpy, net, range(8, 13))
+        if relu:
+            contenders["Numba"] = _tuned(run, parity_peers.with_numba, net, range(8, 12))
+
+    wide = gradvar.MLP([np.float64(w) for w in net.weights], net.biases, net.activation)
+    exact = eager(wide, 18 if run.on_gpu else 11)
+    return run.compare(case, contenders, lambda value: abs(value / exact - 1))["gradvar"]
+
+
+def _interrupt_delay(work: Contender) -> float:
+    sent = []
+
+    def interrupt() -> None:
+        sent.append(time.perf_counter())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    timer = threading.Timer(1.0, interrupt)
+    timer.start()
+    try:
+        work()
+    except KeyboardInterrupt:
+        return time.perf_counter() - sent[0]
+    timer.cancel()
+    raise RuntimeError("the run ended before it could be interrupted")
+
+
+def _cpu_scaling(run: Run, d: int) -> None:
+    def with_setting(name: str, value: str) -> Contender:
+        return mock.patch.dict(os.environ, {name: value})(
+            lambda: gradvar.parity_variance(d, device="cpu")
+        )
+
+    counts = sorted({ceilings.threads(), 2, 1}, reverse=True)
+    run.compare(
+        f"threads, d={d}",
+        {f"gradvar, {n}": with_setting("GRADVAR_NUM_THREADS", str(n)) for n in counts},
+    )
+    isas = gradvar._native.supported_isas()
+    run.compare(
+        f"instruction sets, d={d}",
+        {f"gradvar, {isa}": with_setting("GRADVAR_ISA", isa) for isa in isas},
+    )
+
+
+def main(run: Run) -> None:
+    def variance(d: int, **options: Any) -> Contender:
+        return lambda: gradvar.parity_variance(d, device=run.device, **options)
+
+    d = 14 if run.quick else 28 if run.on_gpu else 24
+    seconds = _compare(run, f"default network, d={d}", gradvar.MLP.random([d, 10 * d, 1]))
+    rate = 2**d * 10 * d / seconds
+    run.note(f"d={d}", "unit evaluations", rate / 1e9, "G/s")
+    peak = ceilings.multiply_add_rate(run)
+    run.note("ceiling", "float32 multiply-adds", peak / 1e9, "G/s")
+    # A unit evaluation is five float32 instructions on a GPU, and two int16 ones on a CPU.
+    ceiling = peak / 5 if run.on_gpu else ceilings.lane_rate(run, "short_adds") / 2
+    run.note(
+        f"d={d}", "share of the ceiling", 100 * rate / ceiling, f"% of {ceiling / 1e9:.0f} G/s"
+    )
+    run.compare(
+        f"other settings, d={d}",
+        {
+            "gradvar": variance(d),
+            "gradvar, sign inputs": variance(d, encoding="sign"),
+            "gradvar, float64": variance(
+                d, net=gradvar.MLP.random([d, 10 * d, 1], dtype="float64")
+            ),
+            "gradvar, square loss": variance(d, loss="square"),
+        },
+    )
+
+    deep_d = 10 if run.quick else 22 if run.on_gpu else 18
+    for hidden in ([64, 64], [64, 64, 64], [180, 180]):
+        net = gradvar.MLP.random([deep_d, *hidden, 1], activation="tanh")
+        seconds = _compare(run, f"tanh network {[deep_d, *hidden, 1]}", net)
+        products = 2**deep_d * 2 * sum(matrix.size for matrix in net.weights[1:-1])
+        run.note(
+            f"tanh {hidden}",
+            "share of the multiply-add ceiling",
+            100 * products / seconds / peak,
+            "%",
+        )
+    if run.quick:
+        return
+
+    seconds = run.compare("default network, d=30", {"gradvar": variance(30)})["gradvar"]
+    run.note("d=30", "share of the ceiling", 100 * 2**30 * 300 / seconds / ceiling, "%")
+    run.compare("sampled to 0.1%, d=100", {"gradvar": variance(100)})
+    for name, work in {
+        "sweep": variance(42, method="exact"),
+        "sampled": variance(100, samples=10**10),
+    }.items():
+        run.note("Ctrl-C", name, _interrupt_delay(work), "s")
+    if run.on_gpu:
+        start = time.perf_counter()
+        variance(36, method="exact")()
+        run.note("d=36", "exact", time.perf_counter() - start, "s")
+        return
+    run.note(
+        "Ctrl-C", "closed form", _interrupt_delay(variance(50, loss="square", method="exact")), "s"
+    )
+    _cpu_scaling(run, 26)
+    peak_size = resident_megabytes("import gradvar", "gradvar.parity_variance(30, device='cpu')")[1]
+    run.note("d=30", "peak size of the whole process", peak_size, "MB")

@@ -1,0 +1,87 @@
+// One call of an operation: its checked context, its workspace and, on a GPU, its launch plan.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/portable.h"
+#include "core/status.h"
+#include "cpu/threads.h"
+
+namespace gradvar {
+
+// The product of sizes, refused if it could not be addressed.
+i64 checked_product(i64 a, i64 b, const char* what);
+
+struct Kernel {
+  const char* source;
+  std::string name;
+  int threads;
+  size_t shared_bytes;
+};
+
+// An operation reserves all of its scratch memory, asks `ready()`, and then either runs on the CPU
+// or lists launches. So the pass that sizes the workspace is the one that uses it.
+class Call {
+ public:
+  explicit Call(const gradvar_context* context);
+
+  bool on_gpu() const { return context_.device == GRADVAR_CUDA; }
+  int multiprocessors() const { return multiprocessors_; }
+
+  // The threads for `tasks` independent tasks.
+  Team team(i64 tasks) const;
+
+  // NULL while the workspace is only being sized.
+  template <class T>
+  T* reserve(i64 count) {
+    return static_cast<T*>(reserve_bytes(checked_product(count, sizeof(T), "the workspace")));
+  }
+
+  // `count` elements for each thread of the team, on cache lines of their own.
+  template <class T>
+  PerThread<T> reserve_per_thread(const Team& team, i64 count) {
+    const i64 stride = round_up(count, 128);
+    return {reserve<T>(checked_product(stride, team.threads, "the workspace")), stride};
+  }
+
+  // False when the caller only asked for the workspace's size.
+  bool ready() const;
+
+  template <class Parameters>
+  void launch(const Kernel& kernel, i64 blocks, const Parameters& parameters) {
+    static_assert(sizeof(Parameters) <= 4096, "CUDA's limit on a kernel's arguments");
+    if (blocks > 0) {
+      plan_.push_back(
+          {kernel, blocks, {reinterpret_cast<const char*>(&parameters), sizeof parameters}});
+    }
+  }
+
+  void submit_plan() const;
+
+ private:
+  struct Step {
+    Kernel kernel;
+    i64 blocks;
+    std::string parameters;
+  };
+
+  void* reserve_bytes(i64 bytes);
+
+  const gradvar_context& context_;
+  int multiprocessors_ = 0;
+  size_t reserved_ = 0;
+  std::vector<Step> plan_;
+};
+
+// The body of every exported operation.
+template <class Operation>
+gradvar_status run(const gradvar_context* context, Operation&& operation) noexcept {
+  return guarded([&] {
+    Call call(context);
+    operation(call);
+    call.submit_plan();
+  });
+}
+
+}  // namespace gradvar

@@ -1,0 +1,39 @@
+// What the library shares with its own Python extension and emulator. Not part of the stable ABI.
+#pragma once
+
+#include "gradvar.h"
+
+extern "C" {
+
+// One kernel launch as data. Grids and blocks are one-dimensional, because y and z stop at 65,535,
+// and shared memory stays within the 48 KiB that every card grants without an opt-in.
+struct gradvar_launch {
+  const char* source;  // the kernel's file, relative to csrc/
+  const char* kernel;
+  uint32_t blocks, threads, shared_bytes;
+  const void* parameters;  // the kernel's one argument, a plain struct
+  size_t parameter_bytes;
+};
+
+struct gradvar_launcher {
+  int32_t multiprocessors;
+  // Returns NULL, or a message that stays valid until the operation returns.
+  const char* (*launch)(void* user, const gradvar_launch* launch);
+  void* user;
+};
+
+GRADVAR_API gradvar_status gradvar_internal_cpu(const char** isa, int32_t* threads);
+// The instruction sets that this processor can run, best first; NULL past the last.
+GRADVAR_API const char* gradvar_internal_supported_isa(int32_t index);
+
+// The native launcher's CUDA runtime, so that Python can use a GPU without CuPy.
+GRADVAR_API gradvar_status gradvar_internal_cuda_devices(int32_t* count);
+GRADVAR_API gradvar_status gradvar_internal_cuda_name(int32_t device, char* name, size_t capacity);
+GRADVAR_API gradvar_status gradvar_internal_cuda_device_of(const void* data, int32_t* device);
+GRADVAR_API gradvar_status gradvar_internal_cuda_allocate(int32_t device, size_t bytes,
+                                                          void** data);
+GRADVAR_API gradvar_status gradvar_internal_cuda_free(int32_t device, void* data);
+// Copies in either direction, in order with `stream`, and waits for the copy.
+GRADVAR_API gradvar_status gradvar_internal_cuda_copy(int32_t device, void* stream, void* to,
+                                                      const void* from, size_t bytes);
+}

@@ -1,0 +1,76 @@
+// How a kernel is declared, and reductions over a warp and a block. The emulator defines the CUDA
+// built-ins and GRADVAR_SHARED before it includes this file.
+#pragma once
+
+#include "core/portable.h"
+
+#define GRADVAR_DEVICE static __device__ __forceinline__
+
+#ifndef GRADVAR_REGISTER
+#define GRADVAR_REGISTER(name)
+#endif
+
+// Defines the kernel `name`, which passes its one argument to the device function named last.
+// __grid_constant__ lets arrays in that argument be indexed without a copy in local memory.
+#define GRADVAR_KERNEL(name, Parameters, threads, resident_blocks, ...)  \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
+      name(const __grid_constant__ Parameters parameters) {              \
+    __VA_ARGS__(parameters);                                             \
+  }                                                                      \
+  GRADVAR_REGISTER(name)
+
+// All shared memory is dynamic, as one struct whose size the plan states. That lets the emulator
+// poison it and check its bounds.
+#ifndef GRADVAR_SHARED
+#define GRADVAR_SHARED(Type) (*reinterpret_cast<Type*>(gradvar_shared_memory))
+extern __shared__ __align__(16) unsigned char gradvar_shared_memory[];
+#endif
+
+namespace gradvar {
+
+constexpr int kWarp = 32;
+
+// The unit of a 16-byte load or store.
+template <class T>
+struct alignas(16) Packet {
+  static constexpr int kSize = 16 / sizeof(T);
+  T at[kSize];
+};
+
+// Copies `Count` elements from a 16-byte boundary into registers.
+template <int Count, class T>
+GRADVAR_DEVICE void load_packets(T (&to)[Count], const T* from) {
+  constexpr int kSize = Packet<T>::kSize;
+#pragma unroll
+  for (int first = 0; first < Count; first += kSize) {
+    const Packet<T> packet = *reinterpret_cast<const Packet<T>*>(from + first);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) to[first + i] = packet.at[i];
+  }
+}
+
+GRADVAR_DEVICE i64 grid_thread() { return static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x; }
+GRADVAR_DEVICE i64 grid_threads() { return static_cast<i64>(gridDim.x) * blockDim.x; }
+
+// Every lane gets the sum.
+GRADVAR_DEVICE double warp_sum(double value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(0xffffffffu, value, distance);
+  }
+  return value;
+}
+
+// Every thread gets the sum. `scratch` is shared memory, one entry per warp.
+template <int Warps>
+GRADVAR_DEVICE double block_sum(double value, double (&scratch)[Warps]) {
+  value = warp_sum(value);
+  __syncthreads();  // an earlier sum may still be reading scratch
+  if (threadIdx.x % kWarp == 0) scratch[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  double total = 0;
+  for (int warp = 0; warp < Warps; ++warp) total += scratch[warp];
+  return total;
+}
+
+}  // namespace gradvar

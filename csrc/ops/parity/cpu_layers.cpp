@@ -1,0 +1,210 @@
+// Any network: a tile of points goes forward and backward through every layer while it is in cache.
+//
+// Matrices are [unit][point], so lanes run across points and no sum is horizontal. No per-sample
+// gradient is formed: a layer adds |delta|^2 (|input|^2 + 1).
+#include "cpu/product.h"
+#include "ops/parity/cpu.h"
+#include "ops/parity/cpu_activations.h"
+
+namespace gradvar::GRADVAR_ISA {
+namespace {
+
+using namespace parity;
+
+template <class T>
+class Tile {
+ public:
+  static constexpr int kPoints = kProductColumns<T>;
+
+  Tile(const LayersJob<T>& job, const LayersScratch<T>& scratch, const Worker& worker)
+      : job_(job), net_(*job.network), scratch_(scratch), worker_(worker) {}
+
+  // Fills output and norm for the points from `first` on. False if the call was cancelled.
+  template <Activation Kind>
+  bool evaluate(i64 first, double task_fraction) {
+    task_fraction_ = task_fraction;
+    const int last = net_.layers - 1;
+    const i64 matrix = static_cast<i64>(job_.widest) * kPoints;
+    T* values = scratch_.matrices;
+    T* slopes = values + 2 * matrix;  // of each hidden layer in turn; they become its deltas
+    const int varying = load_inputs(first, values);
+
+    for (int layer = 0; layer < last; ++layer) {
+      const int units = net_.widths[layer + 1], depth = net_.widths[layer];
+      const T* bias = layer == 0 && varying < depth ? scratch_.biases : biases(layer);
+      T* next = scratch_.matrices + (layer + 1) % 2 * matrix;
+      if (!multiply(weights(layer), units, depth, layer == 0 ? varying : depth, values,
+                    [=](i64 unit, i64 at, Vector<T> z) { store(next + at, z + bias[unit]); })) {
+        return false;
+      }
+      column_sum(factors_[layer + 1], 1, units, [=](i64, i64 at) {
+        const Activated<T> unit = activate<Kind, T>(load(next + at));
+        store(next + at, unit.value);
+        store(slopes + at, unit.slope);
+        return unit.value * unit.value;
+      });
+      values = next;
+      slopes += static_cast<i64>(units) * kPoints;
+    }
+
+    const T* head = weights(last);
+    column_sum(output, *biases(last), net_.widths[last],
+               [=](i64 unit, i64 at) { return head[unit] * load(values + at); });
+    for (int p = 0; p < kPoints; ++p) norm[p] = factors_[last][p];
+    for (int layer = last - 1; layer >= 0; --layer) {
+      const int units = net_.widths[layer + 1], depth = net_.widths[layer + 2];
+      const T* above = slopes;
+      slopes -= static_cast<i64>(units) * kPoints;
+      const bool top = layer == last - 1;
+      if (!top && !multiply(job_.transposed[layer + 1], units, depth, depth, above,
+                            [=](i64, i64 at, Vector<T> sum) {
+                              store(slopes + at, sum * load(slopes + at));
+                            })) {
+        return false;
+      }
+      double deltas[kPoints];
+      column_sum(deltas, 0, units, [=](i64 unit, i64 at) {
+        Vector<T> delta = load(slopes + at);
+        if (top) store(slopes + at, delta *= head[unit]);
+        return delta * delta;
+      });
+      for (int p = 0; p < kPoints; ++p) norm[p] += deltas[p] * factors_[layer][p];
+    }
+    return true;
+  }
+
+  double output[kPoints], norm[kPoints];
+
+ private:
+  const T* weights(int layer) const { return static_cast<const T*>(net_.weights[layer]); }
+  const T* biases(int layer) const { return static_cast<const T*>(net_.biases[layer]); }
+
+  // Returns how many coordinates the first product has to cover. Consecutive points differ only in
+  // the lowest few, and the others are folded into the biases.
+  int load_inputs(i64 first, T* inputs) {
+    const int d = net_.widths[0];
+    const Points& points = job_.points;
+    const bool fold = !points.listed && net_.layers > 1 && points.count >= kPoints;
+    const int varying = fold ? __builtin_ctz(kPoints) : d;
+    const u64 corner = points.first + first;
+    const int shared_ones = fold ? __builtin_popcountll(corner) : 0;
+    for (int p = 0; p < kPoints; ++p) {
+      const i64 point = lesser(first + p, points.count - 1);
+      int ones = shared_ones;
+      for (i64 i = 0; i < varying; ++i) {
+        const bool bit = coordinate(points, d, point, static_cast<int>(i));
+        inputs[i * kPoints + p] = static_cast<T>(input_value(net_.encoding, bit));
+        ones += bit;
+      }
+      factors_[0][p] = input_factor(net_.encoding, d, ones);
+    }
+    if (varying == d) return d;
+    T fixed[64];
+    for (int i = varying; i < d; ++i) fixed[i] = input_value(net_.encoding, corner >> i & 1);
+    for (i64 unit = 0; unit < net_.widths[1]; ++unit) {
+      const T* row = weights(0) + unit * d;
+      T bias = biases(0)[unit];
+      for (int i = varying; i < d; ++i) bias += fixed[i] * row[i];
+      scratch_.biases[unit] = bias;
+    }
+    return varying;
+  }
+
+  // emit(unit, index in a matrix, sum over k < depth of matrix[unit * stride + k] * inputs[k]).
+  template <class Emit>
+  bool multiply(const T* matrix, i64 units, i64 stride, i64 depth, const T* inputs, Emit emit) {
+    for (i64 first = 0; first < units; first += kProductRows) {
+      const T* rows[kProductRows];
+      GRADVAR_UNROLL for (int r = 0; r < kProductRows; ++r) {
+        rows[r] = matrix + lesser(first + r, units - 1) * stride;
+      }
+      ProductTile<T> sums = {};
+      multiply_tile<T>(sums, rows, 1, inputs, kPoints, depth);
+      GRADVAR_UNROLL for (int r = 0; r < kProductRows; ++r) {
+        if (first + r >= units) continue;
+        GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {
+          emit(first + r, (first + r) * kPoints + v * kLanes<T>, sums[r][v]);
+        }
+      }
+      // One tile of a very large network takes too long to leave Ctrl-C waiting.
+      if ((unpolled_ += depth) > 1 << 17) {
+        unpolled_ = 0;
+        if (!keep_going(worker_, task_fraction_)) return false;
+      }
+    }
+    return true;
+  }
+
+  // to[point] = start + the sum over units of term(unit, index in a matrix).
+  template <class Term>
+  static void column_sum(double* to, double start, i64 units, Term term) {
+    constexpr int kRun = 64;  // additions in T before they move to float64
+    for (int p = 0; p < kPoints; ++p) to[p] = start;
+    for (i64 first = 0; first < units; first += kRun) {
+      Vector<T> run[kProductVectors] = {};
+      for (i64 unit = first; unit < lesser(units, first + kRun); ++unit) {
+        GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {
+          run[v] += term(unit, unit * kPoints + v * kLanes<T>);
+        }
+      }
+      GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {
+        accumulate(to + v * kLanes<T>, run[v]);
+      }
+    }
+  }
+
+  const LayersJob<T>& job_;
+  const Network& net_;
+  const LayersScratch<T>& scratch_;
+  const Worker& worker_;
+  double task_fraction_ = 0;
+  i64 unpolled_ = 0;
+  double factors_[kMaxLayers][kPoints];  // |input of the layer|^2 + 1
+};
+
+template <class T>
+bool evaluate(Tile<T>& tile, Activation activation, i64 first, double task_fraction) {
+  switch (activation) {
+    case Activation::kRelu:
+      return tile.template evaluate<Activation::kRelu>(first, task_fraction);
+    case Activation::kTanh:
+      return tile.template evaluate<Activation::kTanh>(first, task_fraction);
+    case Activation::kSigmoid:
+      return tile.template evaluate<Activation::kSigmoid>(first, task_fraction);
+    default:
+      return tile.template evaluate<Activation::kGelu>(first, task_fraction);
+  }
+}
+
+}  // namespace
+
+template <class T>
+Sums evaluate_layers(const LayersJob<T>& job, const LayersScratch<T>& scratch, i64 begin, i64 end,
+                     const Worker& worker) {
+  constexpr int kPoints = Tile<T>::kPoints;
+  static_assert(kLargestTile % kPoints == 0);
+  const Network& net = *job.network;
+  Tile<T> tile(job, scratch, worker);
+  Sums sums{0, 0};
+  for (i64 first = begin; first < end; first += kPoints) {
+    const double fraction = static_cast<double>(first - begin) / (end - begin);
+    if (first % (16 * kLargestTile) == 0 && !keep_going(worker, fraction)) break;
+    if (!evaluate(tile, net.activation, first, fraction)) break;
+    Sums part{0, 0};
+    for (int p = 0; p < lesser<i64>(kPoints, end - first); ++p) {
+      const double signal = slope_squared(net.loss, tile.output[p]) * tile.norm[p];
+      if (job.terms) job.terms[first + p] = {signal, tile.norm[p]};
+      part.norm += tile.norm[p];
+      if (job.points.first + first + p != 0) part.signal += signal;
+    }
+    sums = {sums.signal + part.signal, sums.norm + part.norm};
+  }
+  return sums;
+}
+
+template Sums evaluate_layers(const LayersJob<float>&, const LayersScratch<float>&, i64, i64,
+                              const Worker&);
+template Sums evaluate_layers(const LayersJob<double>&, const LayersScratch<double>&, i64, i64,
+                              const Worker&);
+
+}  // namespace gradvar::GRADVAR_ISA

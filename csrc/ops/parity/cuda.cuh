@@ -1,0 +1,34 @@
+// The parity kernels. Each block leaves one Sums, and parity_finish adds them in a fixed order.
+#pragma once
+
+#include "ops/parity/cuda_layers.cuh"
+#include "ops/parity/cuda_sweep.cuh"
+
+namespace gradvar::parity {
+
+GRADVAR_DEVICE void finish(const FinishParameters& job) {
+  auto& shared = GRADVAR_SHARED(FinishShared);
+  Sums sums{0, 0};
+  for (int i = threadIdx.x; i < job.count; i += kThreads) {
+    sums.signal += job.partial[i].signal;
+    sums.norm += job.partial[i].norm;
+  }
+  const double signal = block_sum(sums.signal, shared.scratch);
+  const double norm = block_sum(sums.norm, shared.scratch);
+  if (threadIdx.x == 0) {
+    job.result[0] = signal * job.scale;
+    job.result[1] = norm * job.scale;
+  }
+}
+
+GRADVAR_KERNEL(parity_tables_f32, SweepParameters, kThreads, 1, fill_tables<float>)
+GRADVAR_KERNEL(parity_tables_f64, SweepParameters, kThreads, 1, fill_tables<double>)
+GRADVAR_KERNEL(parity_sweep_hinge_f32, SweepParameters, kThreads, 2, sweep<float, true>)
+GRADVAR_KERNEL(parity_sweep_hinge_f64, SweepParameters, kThreads, 2, sweep<double, true>)
+GRADVAR_KERNEL(parity_sweep_f32, SweepParameters, kThreads, 2, sweep<float, false>)
+GRADVAR_KERNEL(parity_sweep_f64, SweepParameters, kThreads, 2, sweep<double, false>)
+GRADVAR_KERNEL(parity_layers_f32, LayersParameters, kThreads, 2, evaluate_layers<float>)
+GRADVAR_KERNEL(parity_layers_f64, LayersParameters, kThreads, 1, evaluate_layers<double>)
+GRADVAR_KERNEL(parity_finish, FinishParameters, kThreads, 1, finish)
+
+}  // namespace gradvar::parity

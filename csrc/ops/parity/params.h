@@ -1,0 +1,136 @@
+// The parity problem as the kernels see it, and the formulas that host and device share.
+#pragma once
+
+#include "core/portable.h"
+
+namespace gradvar::parity {
+
+constexpr int kMaxLayers = 128;  // so that a Network fits in a kernel's 4 KiB of arguments
+
+// In the order of gradvar.h, which NVRTC cannot include.
+enum class Activation { kRelu, kTanh, kSigmoid, kGelu };
+enum class Loss { kHinge, kSquare, kLogistic };
+enum class Encoding { kBinary, kSign };
+
+struct Network {
+  Activation activation;
+  Loss loss;
+  Encoding encoding;
+  int layers;
+  int widths[kMaxLayers + 1];
+  const void* weights[kMaxLayers];
+  const void* biases[kMaxLayers];
+};
+
+// The 2^bits points from index `corner` on: a shard of the cube.
+struct Subcube {
+  u64 corner;
+  int bits;
+};
+
+// Either the `count` points in `listed`, or if that is null the points from index `first` on.
+struct Points {
+  const u64* listed;
+  u64 first;
+  i64 count;
+};
+
+// Of b^2 |g|^2 over the points other than the origin, and of |g|^2 over all of them.
+struct Sums {
+  double signal, norm;
+};
+
+GRADVAR_INLINE int input_value(Encoding encoding, bool bit) {
+  return encoding == Encoding::kSign ? 1 - 2 * bit : bit;
+}
+
+// |x|^2 + 1, the first layer's factor in |g|^2, for a point with `ones` bits set.
+GRADVAR_INLINE int input_factor(Encoding encoding, int d, int ones) {
+  return 1 + (encoding == Encoding::kSign ? d : ones);
+}
+
+GRADVAR_INLINE bool coordinate(const Points& points, int d, i64 point, int i) {
+  if (!points.listed) return (points.first + point) >> i & 1;
+  return points.listed[point * ceil_div(d, 64) + i / 64] >> (i % 64) & 1;
+}
+
+// b^2, where b = (l'(p, 1) - l'(p, -1)) / 2. Only the hinge's depends on the output p. An output
+// that overflowed gives NaN, so that it cannot pass unseen.
+GRADVAR_INLINE double slope_squared(Loss loss, double p) {
+  if (loss == Loss::kSquare) return 1;
+  if (loss == Loss::kLogistic) return 0.25;
+  return (p > -1 && p < 1 ? 1 : 0.25) + 0 * p;
+}
+
+// What coordinates from..to - 1 of the point `index` add to a unit with these weights.
+template <class T>
+GRADVAR_INLINE double partial_input(const T* weights, Encoding encoding, u64 index, int from,
+                                    int to) {
+  double sum = 0;
+  for (int i = from; i < to; ++i) {
+    sum += input_value(encoding, index >> i & 1) * static_cast<double>(weights[i]);
+  }
+  return sum;
+}
+
+// ---- CUDA: one hidden ReLU layer
+
+constexpr int kThreadBits = 8, kThreads = 1 << kThreadBits;
+
+// A thread keeps three sums for each of its points in registers, and float64 takes two apiece.
+template <class T>
+constexpr int kRegisterBits = sizeof(T) == 4 ? 4 : 3;
+
+struct SweepParameters {
+  Network network;
+  Subcube cube;
+  void* low;        // [unit][thread]: what the thread's bits add to the pre-activation
+  double* columns;  // [coordinate][unit]: the first layer, transposed for coalesced reads
+  Sums* partial;    // [block]
+};
+
+template <class T>
+struct SweepShared {
+  // A row holds a unit's pre-activation without the thread's bits, for each point of a thread,
+  // and then its output weight and that squared. The odd count of 16-byte words per row keeps the
+  // stores free of bank conflicts.
+  static constexpr int kRow = (1 << kRegisterBits<T>)+16 / sizeof(T);
+  alignas(16) T rows[kThreads][kRow];
+  double scratch[kThreads / 32];
+};
+
+// ---- CUDA: any network
+
+constexpr int kTilePoints = 128, kTileUnits = 64, kTileDepth = 16;
+
+struct LayersParameters {
+  Network network;
+  Points points;
+  int widest;
+  i64 scratch_rows;
+  void* scratch;    // [block][scratch_rows][kTilePoints]
+  double* factors;  // [block][layer][kTilePoints]: |input of the layer|^2 + 1
+  Sums* terms;      // [point], for listed points
+  Sums* partial;    // [block], otherwise
+};
+
+template <class T>
+struct LayersShared {
+  alignas(16) T weights[kTileDepth][kTileUnits + 4];
+  alignas(16) T inputs[kTileDepth][kTilePoints];
+  double column_parts[kThreads];
+  double scratch[kThreads / 32];
+};
+
+struct FinishParameters {
+  const Sums* partial;
+  int count;
+  double scale;
+  double* result;
+};
+
+struct FinishShared {
+  double scratch[kThreads / 32];
+};
+
+}  // namespace gradvar::parity

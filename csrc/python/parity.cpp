@@ -1,0 +1,61 @@
+#include <pybind11/stl.h>
+
+#include "python/invoke.h"
+
+namespace gradvar::python {
+namespace {
+
+// Dense parameters of one dtype, whose shapes the Python side has checked.
+class Problem {
+ public:
+  Problem(std::vector<Tensor> weights, std::vector<Tensor> biases, int activation, int loss,
+          int encoding)
+      : weights_(std::move(weights)),
+        biases_(std::move(biases)),
+        widths_{weights_.at(0).shape.at(1)} {
+    for (size_t layer = 0; layer < weights_.size(); ++layer) {
+      widths_.push_back(weights_[layer].shape.at(0));
+      weight_data_.push_back(weights_[layer].as<void>());
+      bias_data_.push_back(biases_.at(layer).as<void>());
+    }
+    view = {sizeof view,      dtype_code(weights_[0].dtype),
+            activation,       loss,
+            encoding,         static_cast<int32_t>(weights_.size()),
+            widths_.data(),   weight_data_.data(),
+            bias_data_.data()};
+  }
+  Problem(const Problem&) = delete;
+
+  gradvar_parity_problem view;
+
+ private:
+  std::vector<Tensor> weights_, biases_;
+  std::vector<int64_t> widths_;
+  std::vector<const void*> weight_data_, bias_data_;
+};
+
+}  // namespace
+
+void bind_parity(py::module_& module) {
+  py::class_<Problem>(module, "ParityProblem")
+      .def(py::init<std::vector<Tensor>, std::vector<Tensor>, int, int, int>());
+
+  module.def("parity_variance", [](const py::object& device, const Problem& problem, int64_t shard,
+                                   int64_t shards, const Tensor& result,
+                                   const py::object& progress) {
+    invoke(device, progress, [&](const gradvar_context* context) {
+      return gradvar_parity_variance(&problem.view, shard, shards, result.as<double>(), context);
+    });
+  });
+
+  module.def("parity_terms",
+             [](const py::object& device, const Problem& problem, const Tensor& points,
+                const Tensor& terms, const py::object& progress) {
+               invoke(device, progress, [&](const gradvar_context* context) {
+                 return gradvar_parity_terms(&problem.view, points.as<uint64_t>(),
+                                             points.shape.at(0), terms.as<double>(), context);
+               });
+             });
+}
+
+}  // namespace gradvar::python

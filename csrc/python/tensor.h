@@ -1,0 +1,33 @@
+// A description of someone else's array, which it keeps alive.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+#include "gradvar.h"
+
+namespace gradvar::python {
+
+namespace py = pybind11;
+
+struct Tensor {
+  uintptr_t pointer;
+  std::vector<int64_t> shape, strides;  // strides in bytes
+  std::string dtype;                    // as NumPy names it
+  int gpu;                              // the GPU's index, or -1 for host memory
+  py::object owner;
+
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(pointer);
+  }
+};
+
+// The constant of gradvar.h for a dtype's name; 0 if there is none.
+int32_t dtype_code(const std::string& dtype);
+
+void bind_tensor(py::module_& module);
+
+}  // namespace gradvar::python

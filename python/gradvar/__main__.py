@@ -1,0 +1,5 @@
+import sys
+
+from gradvar.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Array interchange, devices and kernel launchers. Private."""

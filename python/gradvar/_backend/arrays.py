@@ -1,0 +1,135 @@
+"""Describing other libraries' arrays without copying them.
+
+No library is imported here: if the caller has one of its arrays, it is loaded already.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradvar._backend import runtimes
+from gradvar._backend.devices import CPU, Device, Gpu, storage_dtype
+from gradvar._native import Tensor
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+
+_LEGACY_DEFAULT_STREAM = 1  # how DLPack and the CUDA array interface spell stream 0
+_DLPACK_GPUS = (2, 13)  # device and managed memory
+_NUMPY_NAMES = {np.dtype(name): name for name in (*FLOATS, *INTEGERS) if name != "bfloat16"}
+
+
+class Array(NamedTuple):
+    """An input: its memory, where work on it runs, and whose arrays results should be."""
+
+    tensor: Tensor
+    device: Device
+    library: str
+
+
+def _from_numpy(array: NDArray[Any]) -> Array:
+    dtype = _NUMPY_NAMES.get(array.dtype)
+    if dtype is None:
+        dtype = array.dtype.name
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+    return Array(Tensor.from_numpy(array, dtype), CPU, "numpy")
+
+
+def _from_torch(torch: Any, value: Any, name: str) -> Array:
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; make it dense first")
+    if value.requires_grad or value.is_neg():
+        value = value.detach().resolve_neg()
+    device: Device = CPU
+    if value.is_cuda:
+        place = value.device
+
+        def allocate(size: int) -> tuple[int, object]:
+            memory = torch.empty(size, dtype=torch.uint8, device=place)
+            return memory.data_ptr(), memory
+
+        stream = torch.cuda.current_stream(place).cuda_stream
+        device = Gpu(runtimes.working_runtime(), place.index, stream, allocate)
+    elif not value.is_cpu:
+        raise ValueError(f"{name} is on {value.device}; move it to the CPU or a CUDA GPU")
+    size, dtype = value.element_size(), str(value.dtype).removeprefix("torch.")
+    pointer = value.data_ptr()
+    tensor = Tensor(pointer, value.shape, value.stride(), size, size, dtype, device.index, value)
+    return Array(tensor, device, "torch")
+
+
+def _from_cupy(cupy: Any, value: Any) -> Array:
+    def allocate(size: int) -> tuple[int, object]:
+        with value.device:
+            memory = cupy.cuda.alloc(size)
+        return memory.ptr, memory
+
+    index, dtype = value.device.id, value.dtype
+    stream = cupy.cuda.get_current_stream(index).ptr
+    shape, strides = value.shape, value.strides
+    tensor = Tensor(value.data.ptr, shape, strides, dtype.itemsize, 1, dtype.name, index, value)
+    return Array(tensor, Gpu(runtimes.working_runtime(), index, stream, allocate), "cupy")
+
+
+def _from_dlpack(value: Any, library: str) -> Array:
+    kind, index = value.__dlpack_device__()
+    if kind not in _DLPACK_GPUS:
+        return Array(Tensor.from_dlpack(value.__dlpack__()), CPU, library)
+    # The producer makes the stream that it is told of wait for the array.
+    tensor = Tensor.from_dlpack(value.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
+    return Array(tensor, Gpu(runtimes.working_runtime(), index), library)
+
+
+def _from_cuda_interface(value: Any, library: str) -> Array:
+    interface = value.__cuda_array_interface__
+    runtime, pointer = runtimes.working_runtime(), interface["data"][0]
+    index = runtime.device_of(pointer) if pointer else 0
+    dtype, stream = np.dtype(interface["typestr"]), interface.get("stream") or 0
+    shape, strides = interface["shape"], interface.get("strides")
+    tensor = Tensor(pointer, shape, strides, dtype.itemsize, 1, dtype.name, index, value)
+    device = Gpu(runtime, index, 0 if stream == _LEGACY_DEFAULT_STREAM else stream)
+    return Array(tensor, device, library)
+
+
+def _describe(value: Any, name: str) -> Array:
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise TypeError(f"{name} is a masked array; drop or fill the masked entries first")
+        return _from_numpy(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _from_torch(torch, value, name)
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        return _from_cupy(cupy, value)
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(f"{name} is being traced by JAX; call gradvar outside jit and vmap")
+        return _from_dlpack(value, "jax")
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.generic):
+        return _from_dlpack(value, "numpy")
+    if hasattr(value, "__cuda_array_interface__"):
+        is_numba = type(value).__module__.startswith("numba")
+        return _from_cuda_interface(value, "numba" if is_numba else "numpy")
+    try:
+        return _from_numpy(np.asarray(value))
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+
+
+def describe(value: Any, name: str) -> Array:
+    """An array of real numbers from any library, or nested lists of them."""
+    array = _describe(value, name)
+    dtype = array.tensor.dtype
+    if dtype not in FLOATS and dtype not in INTEGERS:
+        raise TypeError(f"{name} has dtype {dtype}; use {', '.join(FLOATS)} or integers")
+    return array
+
+
+def to_host(array: Array) -> NDArray[Any]:
+    """The values as a NumPy array, which may share their memory. bfloat16 becomes float32."""
+    values = array.device.download(array.tensor)
+    if array.tensor.dtype == "bfloat16":
+        return np.asarray(values.astype(np.uint32) << 16).view(storage_dtype("float32"))
+    return values

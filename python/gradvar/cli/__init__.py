@@ -1,0 +1,43 @@
+"""The `gradvar` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gradvar.cli import _info, _parity
+
+_INTERRUPTED = 130  # what a shell reports for SIGINT
+_USER_ERRORS = (
+    ValueError,
+    TypeError,
+    ArithmeticError,
+    RuntimeError,
+    OSError,
+    ImportError,
+    MemoryError,
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="gradvar", description="Does my gradient carry signal, and how much?")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for module in (_parity, _info):
+        command = commands.add_parser(module.NAME, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except KeyboardInterrupt:
+        print("gradvar: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except _USER_ERRORS as error:
+        print(f"gradvar {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,87 @@
+"""The variance of the gradient over all 2^d parities, beside the paper's bound."""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gradvar
+from gradvar._checks import whole_number
+from gradvar._plotting import new_figure
+from gradvar.parity._problem import ENCODINGS, LOSSES
+from gradvar.parity._result import ParityVariance
+from gradvar.parity._variance import METHODS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NAME = "parity"
+
+_ROW = "{:>6}  {:>14}  {:>14}  {:>11}  {:<8} {:>10}  {}"
+_HEADER = _ROW.format("d", "variance", "bound", "log2", "method", "rel. error", "backend")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("d", type=int, nargs="+", metavar="D", help="input bits; the network has 10 D ReLU units")
+    add("--loss", choices=LOSSES, default="hinge")
+    add("--encoding", choices=ENCODINGS, default="binary", help="inputs 0 and 1, or 1 and -1")
+    add("--method", choices=METHODS, default="auto")
+    add("--samples", type=int, help="points for a sampled run (default: enough for 0.1%% error)")
+    add("--seed", type=int, default=0, help="for the network and the sampled points")
+    add("--device", help="cpu, cuda or like cuda:1 (default: a GPU if one works)")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
+    add("--json", action="store_true", help="print a JSON list instead of a table")
+    add("--plot", type=Path, metavar="FILE", help="also draw the variance and the bound against d")
+
+
+def _power_of_two(log2: float) -> str:
+    """2^log2 in scientific notation, also below the range of a float."""
+    exponent, fraction = divmod(log2 * math.log10(2), 1)
+    digits, carry = f"{10**fraction:.6e}".split("e")
+    return f"{digits}e{int(exponent) + int(carry):+03d}"
+
+
+def _row(d: int, result: ParityVariance) -> str:
+    return _ROW.format(
+        d,
+        _power_of_two(result.log2),
+        _power_of_two(result.log2_bound),
+        f"{result.log2:.4f}",
+        result.method,
+        f"{result.relative_error:.2g}",
+        result.backend,
+    )
+
+
+def _draw(figure: "Figure", results: Sequence[tuple[int, ParityVariance]], loss: str) -> None:
+    sizes, values = zip(*sorted(results), strict=True)
+    axes = figure.subplots()
+    axes.plot(sizes, [value.log2_bound for value in values], "s--", label="bound $G(w)^2/|H|$")
+    axes.plot(sizes, [value.log2 for value in values], "o-", label="variance")
+    axes.set(xlabel="input bits $d$", ylabel=r"$\log_2$ of the value")
+    axes.set_title(f"Variance of the gradient over parities, {loss} loss")
+    axes.locator_params(axis="x", integer=True)
+    axes.grid(alpha=0.3)
+    axes.legend()
+
+
+def run(options: argparse.Namespace) -> None:
+    for d in options.d:
+        whole_number(d, "d", 1)
+    figure = new_figure(options.plot) if options.plot else None
+    passed = ("loss", "encoding", "method", "samples", "seed", "device", "progress")
+    settings = {name: getattr(options, name) for name in passed}
+    results: list[tuple[int, ParityVariance]] = []
+    for d in options.d:
+        result = gradvar.parity_variance(d, **settings)
+        if not options.json:
+            print(*([] if results else [_HEADER]), _row(d, result), sep="\n", flush=True)
+        results.append((d, result))
+    if options.json:
+        print(json.dumps([{"d": d, "variance": v, **vars(v)} for d, v in results], indent=2))
+    if figure:
+        _draw(figure, results, options.loss)
+        figure.savefig(options.plot)

@@ -1,0 +1,69 @@
+"""The exact variance: what it costs, and running it shard by shard."""
+
+import math
+
+from gradvar._backend.devices import Cpu, Device
+from gradvar._progress import Report, part_of
+from gradvar.parity._problem import Kernels, Problem, Shape
+from gradvar.parity._result import ParityVariance
+
+# Work is counted as in Shape.work_per_swept_point, and these are its base-2 logarithms.
+AUTO_WORK = 39
+MAX_WORK = 54
+MAX_CLOSED_FORM_D = 50
+_CLOSED_FORM_STEP = 9  # one entry of a sorted half-cube
+
+# The CPU polls for Ctrl-C within a shard. A GPU cannot, so its shards last a fraction of a second
+# even on a small card; float64 runs up to 64 times slower on those.
+_CPU_SHARD_WORK = 37
+_GPU_SHARD_WORK = {4: 36, 8: 32}
+
+
+def log2_work(shape: Shape, closed_form: bool) -> float:
+    if closed_form:
+        if shape.d > MAX_CLOSED_FORM_D:
+            return math.inf
+        return shape.d / 2 + _CLOSED_FORM_STEP + math.log2(shape.widths[1])
+    return shape.d + math.log2(shape.work_per_swept_point)
+
+
+def check_limit(shape: Shape, closed_form: bool) -> None:
+    if log2_work(shape, closed_form) <= MAX_WORK:
+        return
+    per_point = math.log2(shape.work_per_swept_point)
+    largest = MAX_CLOSED_FORM_D if closed_form else math.floor(MAX_WORK - per_point)
+    raise ValueError(
+        f"d={shape.d} is past the limit of an exact run, which is d={largest} for a network of "
+        "this size; use method='sampled'"
+    )
+
+
+def shard_count(problem: Problem, device: Device) -> int:
+    shape = problem.shape
+    if isinstance(device, Cpu):
+        if shape.has_closed_form:
+            return 1
+        shard_work = _CPU_SHARD_WORK
+    else:
+        shard_work = _GPU_SHARD_WORK[problem.net.weights[0].itemsize]
+    return 1 << min(shape.d, max(0, math.ceil(log2_work(shape, False) - shard_work)))
+
+
+def exact_variance(problem: Problem, device: Device, report: Report) -> ParityVariance:
+    kernels = Kernels(problem, device)
+    shards = shard_count(problem, device)
+    variance = bound = 0.0
+    for shard in range(shards):
+        part = kernels.sweep(shard, shards, part_of(report, shard / shards, 1 / shards))
+        variance += float(part[0])
+        bound += float(part[1])
+        report((shard + 1) / shards)
+    return ParityVariance(
+        variance,
+        bound=bound,
+        log2=math.log2(variance),
+        log2_bound=math.log2(bound),
+        method="exact",
+        relative_error=0.0,
+        backend=device.backend,
+    )

@@ -1,0 +1,35 @@
+"""The value that `parity_variance` returns."""
+
+from typing import Any, Self
+
+
+class ParityVariance(float):
+    """The variance, as a float that also says how it was found.
+
+    Attributes:
+        bound: G(w)^2 / |H|, the upper bound of Theorem 1 of Shalev-Shwartz et al. (2017).
+        log2: the variance's logarithm, which is right even where the float underflows.
+        log2_bound: likewise for the bound.
+        method: "exact" or "sampled".
+        relative_error: one standard error, as a share of the value; 0 when exact.
+        backend: the kernels that ran, such as "cpu:avx512" or "cuda:native".
+    """
+
+    bound: float
+    log2: float
+    log2_bound: float
+    method: str
+    relative_error: float
+    backend: str
+
+    def __new__(cls, value: float, **details: Any) -> Self:
+        self = super().__new__(cls, value)
+        vars(self).update(details)
+        return self
+
+    def __repr__(self) -> str:
+        details = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"ParityVariance({float(self)!r}, {details})"
+
+    def __str__(self) -> str:
+        return repr(float(self))

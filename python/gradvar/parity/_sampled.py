@@ -1,0 +1,100 @@
+"""The variance from random points: Var = 2^-d (1 - 2^-d) E[b^2 |g|^2 given x != 0]."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradvar._backend.devices import Device
+from gradvar._progress import Report, part_of
+from gradvar.parity._problem import Kernels, Problem
+from gradvar.parity._result import ParityVariance
+
+# With samples=None, drawing stops at this relative error, or else at this much work.
+TARGET_ERROR = 1e-3
+MAX_DEFAULT_WORK = 2**38
+MAX_SAMPLES = 2**40
+
+_LEAST_DEFAULT_SAMPLES = 1024
+_PILOT_SAMPLES = 16384
+_BATCH_WORK = 2**36
+_BATCH_WORDS = 2**18
+
+
+def draw_points(generator: np.random.Generator, count: int, d: int) -> NDArray[np.uint64]:
+    """Uniform points other than the origin, as rows of packed bits."""
+    words = -(-d // 64)
+    points = generator.integers(0, 2**64, (count, words), dtype=np.uint64)
+    points[:, -1] >>= np.uint64(64 * words - d)
+    origins = ~points.any(axis=1)
+    if origins.any():
+        points[origins] = draw_points(generator, int(origins.sum()), d)
+    return points
+
+
+class _Tally:
+    """The mean terms so far. The spread is kept relative to the first batch, against overflow."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._unit = 1.0
+        self._offsets = self._squares = self._norms = 0.0
+
+    def add(self, terms: NDArray[np.float64]) -> None:
+        if not self.count:
+            self._unit = float(terms[:, 0].mean())
+        offsets = terms[:, 0] / self._unit - 1
+        self.count += len(terms)
+        self._offsets += float(offsets.sum())
+        self._squares += float(np.square(offsets).sum())
+        self._norms += float(terms[:, 1].sum())
+
+    @property
+    def signal(self) -> float:
+        return self._unit * (1 + self._offsets / self.count)
+
+    @property
+    def norm(self) -> float:
+        return self._norms / self.count
+
+    @property
+    def relative_error(self) -> float:
+        variance = max(0.0, self._squares - self._offsets**2 / self.count) / (self.count - 1)
+        return math.sqrt(variance / self.count) * self._unit / self.signal
+
+
+def sampled_variance(
+    problem: Problem, device: Device, samples: int | None, seed: int, report: Report
+) -> ParityVariance:
+    kernels = Kernels(problem, device)
+    d, work = problem.shape.d, problem.shape.work_per_listed_point
+    words = -(-d // 64)
+    batch = max(1024, min(_BATCH_WORK // work, _BATCH_WORDS // words))
+    affordable = max(_LEAST_DEFAULT_SAMPLES, MAX_DEFAULT_WORK // work)
+    # A stream apart from the one that drew the default network's weights.
+    generator = np.random.default_rng([seed, 1])
+
+    tally = _Tally()
+    goal = samples or min(affordable, _PILOT_SAMPLES)
+    while tally.count < goal:
+        count = min(batch, goal - tally.count)
+        step = part_of(report, tally.count / goal, count / goal)
+        tally.add(kernels.terms(draw_points(generator, count, d), step))
+        if samples is None and tally.count == goal and tally.relative_error > TARGET_ERROR:
+            needed = 1.05 * goal * (tally.relative_error / TARGET_ERROR) ** 2
+            goal = min(affordable, math.ceil(needed))
+        report(tally.count / goal)
+
+    origin_share = math.ldexp(1.0, -d)
+    signal, norm = (1 - origin_share) * tally.signal, (1 - origin_share) * tally.norm
+    if origin_share:
+        norm += origin_share * float(kernels.terms(np.zeros((1, words), np.uint64), None)[0, 1])
+    return ParityVariance(
+        math.ldexp(signal, -d),
+        bound=math.ldexp(norm, -d),
+        log2=math.log2(signal) - d,
+        log2_bound=math.log2(norm) - d,
+        method="sampled",
+        relative_error=tally.relative_error,
+        backend=device.backend,
+    )

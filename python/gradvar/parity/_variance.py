@@ -1,0 +1,79 @@
+"""`parity_variance`: check the arguments, and choose a method and a device."""
+
+from gradvar._backend.devices import CPU, Cpu, best_device, named_device
+from gradvar._checks import one_of, whole_number
+from gradvar._progress import progress_bar
+from gradvar.parity import _exact, _sampled
+from gradvar.parity._network import MLP, snapshot
+from gradvar.parity._problem import ENCODINGS, LOSSES, Problem, Shape
+from gradvar.parity._result import ParityVariance
+
+METHODS = ("auto", "exact", "sampled")
+
+
+def parity_variance(
+    d: int,
+    net: MLP | None = None,
+    *,
+    loss: str = "hinge",
+    encoding: str = "binary",
+    method: str = "auto",
+    samples: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    progress: bool | None = None,
+) -> ParityVariance:
+    """The variance of the gradient over all 2^d parities: E_v |grad F_v - E_v' grad F_v'|^2.
+
+    F_v is the network's mean loss on uniform x with the labels (-1)^<x, v>.
+
+    Args:
+        d: the number of input bits.
+        net: None stands for `MLP.random([d, 10 * d, 1], seed=seed)`.
+        loss: "hinge", "square" or "logistic".
+        encoding: "binary" feeds the network 0 and 1; "sign" feeds it 1 - 2 * bit.
+        method: "exact", "sampled", or "auto", which is exact up to a fixed amount of work that
+            includes the default network at d = 30.
+        samples: how many points a sampled run draws. None draws until the relative error is 0.1%,
+            or a few seconds' work is spent.
+        seed: for the default network and the sampled points.
+        device: "cpu", "cuda" or like "cuda:1". None is where `net` lives, and with no `net` a GPU
+            if one works.
+        progress: None shows a bar on a terminal once the work has lasted a second.
+
+    Returns:
+        A float that also has `bound`, `log2`, `method`, `relative_error` and `backend`.
+    """
+    d = whole_number(d, "d", 1)
+    one_of(loss, "loss", LOSSES)
+    one_of(encoding, "encoding", ENCODINGS)
+    one_of(method, "method", METHODS)
+    seed = whole_number(seed, "seed", 0)
+    if samples is not None:
+        samples = whole_number(samples, "samples", 2, _sampled.MAX_SAMPLES)
+        if method == "exact":
+            raise ValueError("samples has no use with method='exact'; drop one of them")
+
+    where = None if device is None else named_device(device)
+    if net is None:
+        values, shape = None, Shape((d, 10 * d, 1), "relu", loss)
+        where = where or (CPU if shape.has_closed_form else best_device())
+    elif isinstance(net, MLP):
+        values, home = snapshot(net)
+        shape, where = Shape(tuple(values.widths), values.activation, loss), where or home
+        if shape.d != d:
+            raise ValueError(f"d is {d}, but net takes {shape.d} inputs; make them agree")
+    else:
+        raise TypeError(f"net must be a gradvar.MLP or None, not {type(net).__name__}")
+
+    closed_form = shape.has_closed_form and isinstance(where, Cpu)
+    if method == "auto":
+        method = "exact" if _exact.log2_work(shape, closed_form) <= _exact.AUTO_WORK else "sampled"
+    if method == "exact":
+        _exact.check_limit(shape, closed_form)
+
+    problem = Problem(values or snapshot(MLP.random(shape.widths, seed))[0], loss, encoding)
+    with progress_bar(progress, f"parity d={d}") as report:
+        if method == "exact":
+            return _exact.exact_variance(problem, where, report)
+        return _sampled.sampled_variance(problem, where, samples, seed, report)

@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from backends import BACKENDS, Backend
+from emulator import Emulator
+from gradvar import _native
+from gradvar._backend import runtimes
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=500
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would skip")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and "gpu" in item.keywords and item.config.getoption("--require-gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"--require-gpu: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def emulator(request, tmp_path_factory):
+    cache = getattr(request.config, "cache", None)
+    return Emulator(cache.mkdir("emulator") if cache else tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Forces one instruction set or one launcher."""
+    name = request.param
+    if name == "emulator":
+        monkeypatch.setitem(runtimes.RUNTIMES, name, request.getfixturevalue("emulator"))
+    if name in runtimes.RUNTIMES:
+        monkeypatch.setenv("GRADVAR_LAUNCHER", name)
+        try:
+            runtimes.working_runtime()
+        except RuntimeError as error:
+            pytest.skip(str(error))
+        return Backend(name, "cuda")
+    if name not in _native.supported_isas():
+        pytest.skip(f"this processor has no {name}")
+    monkeypatch.setenv("GRADVAR_ISA", name)
+    return Backend(name, "cpu")

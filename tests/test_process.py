@@ -1,0 +1,106 @@
+"""Living in someone else's process: imports, threads, forks, signals and terminals."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gradvar
+
+# Each of these would run for many minutes.
+LONG_RUNS = {
+    "sweep": "gradvar.parity_variance(42, method='exact', device='cpu')",
+    "closed form": "gradvar.parity_variance(48, loss='square', method='exact')",
+    "layers": "gradvar.parity_variance(28, gradvar.MLP.random([28, 2000, 2000, 1]), "
+    "method='exact')",
+    "sampled": "gradvar.parity_variance(200, samples=10**10)",
+}
+
+
+def python(code):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True
+    ).stdout
+
+
+def test_import_and_a_cpu_run_load_no_heavy_package():
+    loaded = python(
+        "import sys, gradvar; gradvar.parity_variance(5, device='cpu');"
+        "print({'cupy', 'numba', 'torch', 'matplotlib', 'jax'} & set(sys.modules))"
+    )
+    assert loaded == "set()\n"
+
+
+def test_a_forked_child_repeats_threaded_work():
+    code = """
+import os, gradvar
+os.environ["GRADVAR_NUM_THREADS"] = "3"
+run = lambda: gradvar.parity_variance(18, device="cpu")
+before = run()
+if (child := os.fork()) == 0:
+    os._exit(int(run() != before))
+print(os.waitpid(child, 0)[1], run() == before)
+"""
+    assert python(code) == "0 True\n"
+
+
+def test_calls_from_several_threads():
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(gradvar.parity_variance, [18] * 12))
+    assert results == [gradvar.parity_variance(18)] * 12
+
+
+def test_the_gil_is_released(monkeypatch):
+    # With switching turned off, this thread runs again only if the native call lets go.
+    entered, returned = threading.Event(), threading.Event()
+    native = gradvar._native.parity_variance
+
+    def watched(*arguments):
+        entered.set()
+        native(*arguments)
+        returned.set()
+
+    monkeypatch.setattr(gradvar._native, "parity_variance", watched)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        worker = threading.Thread(
+            target=gradvar.parity_variance, args=(27,), kwargs={"device": "cpu"}
+        )
+        worker.start()
+        entered.wait()
+        ran_meanwhile = not returned.is_set()
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert ran_meanwhile
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_a_terminal_gets_a_bar_and_ctrl_c_stops_the_run(name):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    code = "import gradvar; " + LONG_RUNS[name]
+    with subprocess.Popen([sys.executable, "-c", code], stderr=theirs) as child:
+        os.close(theirs)
+        try:
+            seen = b""
+            while b"%|" not in seen:
+                seen += os.read(ours, 1024)
+            child.send_signal(signal.SIGINT)
+            assert child.wait(20) == -signal.SIGINT
+        finally:
+            child.kill()
+            os.close(ours)
+
+
+@pytest.mark.parametrize(("progress", "shown"), [(None, False), (False, False), (True, True)])
+def test_off_a_terminal_the_bar_needs_asking_for(progress, shown, capsys):
+    gradvar.parity_variance(10, progress=progress)
+    assert ("parity d=10" in capsys.readouterr().err) == shown
