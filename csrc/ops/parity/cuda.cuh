@@ -24,7 +24,7 @@ GRADVAR_DEVICE void finish(const FinishParameters& job) {
 GRADVAR_KERNEL(parity_tables_f32, SweepParameters, kThreads, 1, fill_tables<float>)
 GRADVAR_KERNEL(parity_tables_f64, SweepParameters, kThreads, 1, fill_tables<double>)
 GRADVAR_KERNEL(parity_sweep_hinge_f32, SweepParameters, kThreads, 2, sweep<float, true>)
-GRADVAR_KERNEL(parity_sweep_hinge_f64, SweepParameters, kThreads, 2, sweep<double, true>)
+GRADVAR_KERNEL(parity_sweep_hinge_f64, SweepParameters, kThreads, 1, sweep<double, true>)
 GRADVAR_KERNEL(parity_sweep_f32, SweepParameters, kThreads, 2, sweep<float, false>)
 GRADVAR_KERNEL(parity_sweep_f64, SweepParameters, kThreads, 2, sweep<double, false>)
 GRADVAR_KERNEL(parity_layers_f32, LayersParameters, kThreads, 2, evaluate_layers<float>)

@@ -7,7 +7,7 @@ namespace gradvar::parity {
 namespace {
 
 constexpr const char* kSource = "ops/parity/cuda.cuh";
-constexpr int kResidentBlocks = 2;         // per multiprocessor, as in cuda.cuh
+constexpr int kResidentBlocks = 2;         // per multiprocessor, at most
 constexpr i64 kScratchBudget = 1LL << 30;  // bytes; past it, fewer blocks take part
 
 template <class T>

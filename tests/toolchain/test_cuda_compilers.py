@@ -1,0 +1,64 @@
+"""The CUDA sources compile for real cards, and keep their hot loops in registers."""
+
+import functools
+import re
+import shutil
+import subprocess
+from importlib.metadata import PackageNotFoundError, files
+
+import pytest
+
+from gradvar._backend.runtimes import KERNEL_DIRECTORY, NVRTC_OPTIONS, translation_unit
+
+SOURCES = sorted(
+    str(p.relative_to(KERNEL_DIRECTORY)) for p in KERNEL_DIRECTORY.glob("ops/*/cuda.cuh")
+)
+
+
+def tool(name):
+    try:
+        return next(str(f.locate()) for f in files(f"nvidia-cuda-{name}") if f.name == name)
+    except PackageNotFoundError:
+        return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@functools.cache
+def nvrtc_cubin(source, architecture):
+    """Compiled as CuPy does it, which needs no driver."""
+    nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
+    program = nvrtc.createProgram(translation_unit(source), "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"])
+    finally:
+        assert nvrtc.getProgramLog(program).strip("\0") == ""
+    return nvrtc.getCUBIN(program)
+
+
+def assert_no_local_memory(cubin):
+    usage = output_of(tool("cuobjdump"), "--dump-resource-usage", cubin)
+    stacks = dict(re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", usage))
+    assert stacks
+    assert {name: size for name, size in stacks.items() if size != "0"} == {}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_nvrtc_compiles_for_the_oldest_card(source):
+    assert nvrtc_cubin(source, 75).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_nvrtc_spills_nothing_on_hopper(source, tmp_path):
+    (tmp_path / "kernels.cubin").write_bytes(nvrtc_cubin(source, 90))
+    assert_no_local_memory(tmp_path / "kernels.cubin")
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_nvcc_spills_nothing_on_hopper(source, tmp_path):
+    (tmp_path / "kernels.cu").write_text(translation_unit(source))
+    flags = ["-cubin", "-arch=sm_90", "--Werror=all-warnings", *NVRTC_OPTIONS]
+    output_of(tool("nvcc"), *flags, tmp_path / "kernels.cu", "-o", tmp_path / "kernels.cubin")
+    assert_no_local_memory(tmp_path / "kernels.cubin")
