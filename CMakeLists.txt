@@ -46,7 +46,7 @@ target_link_options(gradvar PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DI
 function(add_instruction_set name)
   add_library(gradvar_${name} OBJECT ${per_isa_sources})
   target_compile_definitions(gradvar_${name} PRIVATE GRADVAR_ISA=${name})
-  target_compile_options(gradvar_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(gradvar_${name} PRIVATE -ffp-contract=fast -fno-math-errno -fno-trapping-math ${ARGN})
   target_link_libraries(gradvar PRIVATE gradvar_${name})
 endfunction()
 
@@ -79,5 +79,5 @@ if(SKBUILD)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
   install(TARGETS _native LIBRARY DESTINATION .)
   install(DIRECTORY csrc/core csrc/cuda csrc/ops DESTINATION kernels FILES_MATCHING
-          PATTERN "*.cuh" PATTERN "params.h" PATTERN "portable.h")
+          PATTERN "*.cuh" PATTERN "params.h" PATTERN "*jobs.h" PATTERN "portable.h" PATTERN "view.h")
 endif()

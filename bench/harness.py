@@ -13,8 +13,8 @@ from typing import Any
 Contender = Callable[[], Any]
 
 # Thread pools spin for a while after their work, which would slow whoever is timed next.
-_SETTLE_SECONDS = 0.15
-_ROUND_SECONDS = 0.25
+_SETTLE_SECONDS = 0.05
+_ROUND_SECONDS = 0.15
 
 
 @dataclass
@@ -100,6 +100,14 @@ class Run:
         self.output.write_text(
             json.dumps({"machine": self.machine, "results": self.records}, indent=1)
         )
+
+
+def relative_error(result: Any, exact: Any) -> float:
+    """The largest error of any entry, as a share of the largest exact one."""
+    import torch
+
+    got = torch.from_dlpack(result).double().reshape(exact.shape)
+    return float((got - exact).abs().max() / exact.abs().max())
 
 
 _PEAK = """

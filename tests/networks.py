@@ -13,7 +13,6 @@ dtypes = st.sampled_from([np.float32, np.float64])
 losses = st.sampled_from(["hinge", "square", "logistic"])
 encodings = st.sampled_from(["binary", "sign"])
 activations = st.sampled_from(["relu", "tanh", "sigmoid", "gelu"])
-seeds = st.integers(0, 2**32 - 1)
 
 
 def make_network(widths, activation="relu", dtype=np.float64, seed=0, gain=1.5, ties=False):

@@ -37,13 +37,14 @@ Team Call::team(i64 tasks) const {
 void* Call::reserve_bytes(i64 bytes) {
   const size_t offset = reserved_;
   reserved_ += round_up(bytes, kAlignment);
-  if (context_.required_workspace) return nullptr;
+  peak_ = greater(peak_, reserved_);
+  if (!ready_) return nullptr;
   const auto base = reinterpret_cast<uintptr_t>(context_.workspace);
   return reinterpret_cast<void*>((base + kAlignment - 1) / kAlignment * kAlignment + offset);
 }
 
-bool Call::ready() const {
-  const size_t needed = reserved_ ? reserved_ + kAlignment : 0;
+bool Call::make_ready() {
+  const size_t needed = peak_ ? peak_ + kAlignment : 0;
   if (context_.required_workspace) {
     *context_.required_workspace = needed;
     return false;
@@ -55,7 +56,8 @@ bool Call::ready() const {
          "through context->required_workspace",
          given, needed);
   }
-  return true;
+  reserved_ = 0;
+  return ready_ = true;
 }
 
 void Call::submit_plan() const {

@@ -20,8 +20,9 @@ struct Kernel {
   size_t shared_bytes;
 };
 
-// An operation reserves all of its scratch memory, asks `ready()`, and then either runs on the CPU
-// or lists launches. So the pass that sizes the workspace is the one that uses it.
+// An operation is gone through twice: once to size the workspace, and once to run on the CPU or to
+// list launches. Each step reserves its scratch memory and then stops unless `ready()`, so the code
+// that sizes the workspace is the code that uses it.
 class Call {
  public:
   explicit Call(const gradvar_context* context);
@@ -45,13 +46,26 @@ class Call {
     return {reserve<T>(checked_product(stride, team.threads, "the workspace")), stride};
   }
 
-  // False when the caller only asked for the workspace's size.
-  bool ready() const;
+  // Gives back what was reserved during its life. Launches run in order, so that holds for a GPU.
+  class Scope {
+   public:
+    explicit Scope(Call& call) : call_(call), reserved_(call.reserved_) {}
+    ~Scope() { call_.reserved_ = reserved_; }
+
+   private:
+    Call& call_;
+    size_t reserved_;
+  };
+
+  bool ready() const { return ready_; }
+
+  // Ends the sizing pass. False when the caller asked for nothing more.
+  bool make_ready();
 
   template <class Parameters>
   void launch(const Kernel& kernel, i64 blocks, const Parameters& parameters) {
     static_assert(sizeof(Parameters) <= 4096, "CUDA's limit on a kernel's arguments");
-    if (blocks > 0) {
+    if (ready_ && blocks > 0) {
       plan_.push_back(
           {kernel, blocks, {reinterpret_cast<const char*>(&parameters), sizeof parameters}});
     }
@@ -70,7 +84,8 @@ class Call {
 
   const gradvar_context& context_;
   int multiprocessors_ = 0;
-  size_t reserved_ = 0;
+  bool ready_ = false;
+  size_t reserved_ = 0, peak_ = 0;
   std::vector<Step> plan_;
 };
 
@@ -79,6 +94,8 @@ template <class Operation>
 gradvar_status run(const gradvar_context* context, Operation&& operation) noexcept {
   return guarded([&] {
     Call call(context);
+    operation(call);
+    if (!call.make_ready()) return;
     operation(call);
     call.submit_plan();
   });

@@ -11,21 +11,18 @@ constexpr int kProductRows = 6, kProductVectors = kRegisters / 8;
 template <class T>
 constexpr int kProductColumns = kProductVectors * kLanes<T>;
 
-template <class T>
-using ProductTile = Vector<T>[kProductRows][kProductVectors];
-
-// sums[r] += sum over k < depth of left[r][k * left_step] * (row k of right).
-template <class T>
-GRADVAR_INLINE void multiply_tile(ProductTile<T>& sums, const T* const (&left)[kProductRows],
-                                  i64 left_step, const T* right, i64 right_step, i64 depth) {
+// sums[r] += sum over k < depth of left[r][left_offset(k)] * (row k of right).
+template <class T, int Rows, int Vectors, class Offset>
+GRADVAR_INLINE void multiply_tile(Vector<T> (&sums)[Rows][Vectors], const T* const (&left)[Rows],
+                                  Offset left_offset, const T* right, i64 right_step, i64 depth) {
   _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; ++k) {
-    Vector<T> row[kProductVectors];
-    GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {
+    Vector<T> row[Vectors];
+    GRADVAR_UNROLL for (int v = 0; v < Vectors; ++v) {
       row[v] = load(right + k * right_step + v * kLanes<T>);
     }
-    GRADVAR_UNROLL for (int r = 0; r < kProductRows; ++r) {
-      const Vector<T> factor = splat(left[r][k * left_step]);
-      GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) sums[r][v] += factor * row[v];
+    GRADVAR_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vector<T> factor = splat(left[r][left_offset(k)]);
+      GRADVAR_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * row[v];
     }
   }
 }

@@ -46,11 +46,6 @@ struct BitsOf<float> {
 template <class T>
 using Bits = typename BitsOf<T>::Type;
 
-template <class To, class From>
-GRADVAR_INLINE To bit_cast(From from) {
-  return __builtin_bit_cast(To, from);
-}
-
 // Loads and stores need no alignment, not even the element's.
 template <class V>
 GRADVAR_INLINE V load_as(const void* from) {

@@ -32,6 +32,7 @@ enum {
 };
 
 enum { GRADVAR_FLOAT16 = 1, GRADVAR_BFLOAT16 = 2, GRADVAR_FLOAT32 = 3, GRADVAR_FLOAT64 = 4 };
+enum { GRADVAR_INT32 = 5, GRADVAR_INT64 = 6 };
 enum { GRADVAR_CPU = 0, GRADVAR_CUDA = 1 };
 
 typedef struct gradvar_context {
@@ -61,6 +62,123 @@ GRADVAR_API int32_t gradvar_abi_version(void);
 
 /* Why this thread's latest failed call failed. Valid until its next failure. */
 GRADVAR_API const char* gradvar_last_error(void);
+
+/* ---- Per-sample gradients -------------------------------------------------------------------- */
+
+#define GRADVAR_MAX_DIMS 8
+
+/* Strides are in bytes, and may be zero or negative. On a GPU, elements must be aligned. */
+typedef struct gradvar_tensor {
+  void* data;
+  int32_t dtype;
+  int32_t ndim;
+  int64_t shape[GRADVAR_MAX_DIMS];
+  int64_t strides[GRADVAR_MAX_DIMS];
+} gradvar_tensor;
+
+/* Axis 0 of every tensor counts the N samples.
+ *
+ *   kind       inputs                 grad_outputs             one sample's gradient
+ *   ARRAY      unused                 (N, ...), the gradients  (...)
+ *   DENSE      (N, ..., in)           (N, ..., out)            (out, in)
+ *   CONV       (N, in, 1 to 3 axes)   (N, out, 1 to 3 axes)    (out, in / groups, kernel_size...)
+ *   EMBEDDING  (N, ...), integers     (N, ..., width)          (num_embeddings, width)
+ *   BIAS       unused                 (N, ...)                 the axes in parameter_axes
+ *   SCALE      like grad_outputs      (N, ...)                 the axes in parameter_axes */
+enum {
+  GRADVAR_ARRAY = 0,
+  GRADVAR_DENSE = 1,
+  GRADVAR_CONV = 2,
+  GRADVAR_EMBEDDING = 3,
+  GRADVAR_BIAS = 4,
+  GRADVAR_SCALE = 5
+};
+
+/* One use of a parameter. Operations take an array of these, whose gradients they add up. */
+typedef struct gradvar_term {
+  size_t size;
+  int32_t kind;
+  uint32_t parameter_axes; /* BIAS and SCALE: bit i is set if axis i belongs to the parameter */
+  gradvar_tensor inputs, grad_outputs;
+  double factor; /* multiplies the gradients, such as N to undo a mean loss; 0 stands for 1 */
+
+  /* CONV, with one entry per spatial axis. `padding` counts the zeros before the input; as many
+   * follow it as the shape of grad_outputs needs. */
+  int64_t kernel_size[3], stride[3], padding[3], dilation[3], groups;
+
+  /* EMBEDDING. An index out of range is an error on the CPU, and gives NaN on a GPU. */
+  int64_t num_embeddings;
+  int64_t padding_idx; /* the row that gets no gradient, if has_padding_idx is not 0 */
+  int32_t has_padding_idx;
+} gradvar_term;
+
+/* These two write dense, row-major gradients of `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64, and
+ * form their products in it. The first writes all N. */
+GRADVAR_API gradvar_status gradvar_materialize(const gradvar_term* terms, int32_t term_count,
+                                               int32_t dtype, void* gradients,
+                                               const gradvar_context* context);
+
+/* The sum over n of weights[n] times gradient n. NULL weights are all 1. */
+GRADVAR_API gradvar_status gradvar_sum(const gradvar_term* terms, int32_t term_count,
+                                       const double* weights, int32_t dtype, void* sum,
+                                       const gradvar_context* context);
+
+/* Stores each sample's squared norm in norms[n], or adds it there if `accumulate` is not 0. */
+GRADVAR_API gradvar_status gradvar_squared_norms(const gradvar_term* terms, int32_t term_count,
+                                                 int32_t accumulate, double* norms,
+                                                 const gradvar_context* context);
+
+/* ---- Moments and signal-to-noise ratio ------------------------------------------------------- */
+
+/* How many doubles gradvar_moments.groups needs. */
+#define GRADVAR_GROUP_DOUBLES(parameters) (16 * (1 + ((parameters) < 32768 ? (parameters) : 32768)))
+
+/* Running statistics of a model's gradient, all its parameters laid end to end. The struct is host
+ * memory, and the arrays are on the context's device. Without squared_deviations there are no
+ * variances, and the noise loses one digit for each factor of ten that the SNR has above 1. Without
+ * groups the standard error is an upper bound. At least one of the two must be given. */
+typedef struct gradvar_moments {
+  size_t size;
+  int64_t parameters;
+  int64_t count;              /* the samples added so far; the caller advances it */
+  double* mean;               /* [parameters] */
+  double* squared_deviations; /* [parameters] or NULL: the variance times count - 1 */
+  double* groups;             /* [GRADVAR_GROUP_DOUBLES(parameters)] or NULL */
+} gradvar_moments;
+
+/* Sets count to 0 and clears groups. Call it before the first batch. */
+GRADVAR_API gradvar_status gradvar_moments_reset(gradvar_moments* moments,
+                                                 const gradvar_context* context);
+
+/* Adds a batch to the parameters from `offset` on. Call it for each part of the model, and then add
+ * N to moments->count. NaN or infinity in the batch spreads to the statistics.
+ *
+ * `batch_sum` is NULL, or the sum of the N gradients (factor included) if the caller has it
+ * already: dense, float64 if any factor is, and otherwise float32. It can save a matrix product. */
+GRADVAR_API gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offset,
+                                               const gradvar_term* terms, int32_t term_count,
+                                               const void* batch_sum,
+                                               const gradvar_context* context);
+
+/* With m the mean gradient and S the sample covariance of N gradients: */
+typedef struct gradvar_snr {
+  double snr;            /* signal / noise; negative values are part of being unbiased */
+  double signal;         /* |m|^2 - noise / N */
+  double noise;          /* the trace of S */
+  double plugin;         /* |m|^2 / (noise (N - 1) / N), which is never far below 1 / N */
+  double noise_scale;    /* noise / signal; infinite unless signal > 0 */
+  double standard_error; /* of snr */
+  double degrees;        /* of freedom, for an interval from Student's t */
+} gradvar_snr;
+
+/* Needs count >= 2. `result` is on the context's device. */
+GRADVAR_API gradvar_status gradvar_moments_snr(const gradvar_moments* moments, gradvar_snr* result,
+                                               const gradvar_context* context);
+
+/* The same from |m|^2 and the sum of |g_n - m|^2, with an upper bound as the standard error. Host
+ * memory only. */
+GRADVAR_API gradvar_status gradvar_snr_from_totals(int64_t count, double squared_mean,
+                                                   double squared_deviations, gradvar_snr* result);
 
 /* ---- Parities -------------------------------------------------------------------------------- */
 

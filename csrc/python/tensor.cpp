@@ -74,6 +74,8 @@ int32_t dtype_code(const std::string& dtype) {
   if (dtype == "float64") return GRADVAR_FLOAT64;
   if (dtype == "float16") return GRADVAR_FLOAT16;
   if (dtype == "bfloat16") return GRADVAR_BFLOAT16;
+  if (dtype == "int32") return GRADVAR_INT32;
+  if (dtype == "int64") return GRADVAR_INT64;
   return 0;
 }
 
@@ -92,6 +94,15 @@ void bind_tensor(py::module_& module) {
       }))
       .def_static("from_dlpack", from_dlpack)
       .def_static("from_numpy", from_numpy)
+      .def("part",
+           [](Tensor self, int64_t first, std::vector<int64_t> shape) {
+             // Elements first... of a dense vector, in another shape.
+             const int64_t item = self.strides.at(0);
+             self.pointer += first * item;
+             self.strides = dense_strides(shape, item);
+             self.shape = std::move(shape);
+             return self;
+           })
       .def_readonly("pointer", &Tensor::pointer)
       .def_property_readonly("shape", [](const Tensor& self) { return as_tuple(self.shape); })
       .def_property_readonly("strides", [](const Tensor& self) { return as_tuple(self.strides); })

@@ -1,6 +1,19 @@
 """Gradient-statistics kernels: does my gradient carry signal, and how much?"""
 
+from gradvar import per_sample
 from gradvar.parity._network import MLP
 from gradvar.parity._variance import parity_variance
+from gradvar.per_sample import PerSampleGradients
+from gradvar.statistics._moments import Moments
+from gradvar.statistics._reductions import moments, snr, squared_norms
 
-__all__ = ["MLP", "parity_variance"]
+__all__ = [
+    "MLP",
+    "Moments",
+    "PerSampleGradients",
+    "moments",
+    "parity_variance",
+    "per_sample",
+    "snr",
+    "squared_norms",
+]

@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gradvar._backend.devices import Device
+from gradvar.statistics._state import State
 
 _Progress: TypeAlias = Callable[[float], None] | None
 
@@ -22,6 +23,7 @@ class Tensor:
     def from_dlpack(capsule: object, /) -> Tensor: ...
     @staticmethod
     def from_numpy(array: object, dtype: str, /) -> Tensor: ...
+    def part(self, first: int, shape: Sequence[int], /) -> Tensor: ...
     pointer: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -63,3 +65,33 @@ def parity_variance(
 def parity_terms(
     device: Device, problem: ParityProblem, points: Tensor, terms: Tensor, progress: _Progress, /
 ) -> None: ...
+
+class Term:
+    def __init__(
+        self,
+        kind: int,
+        inputs: Tensor | None,
+        grad_outputs: Tensor,
+        parameter_axes: int = 0,
+        window: Sequence[Sequence[int]] | None = None,
+        groups: int = 1,
+        num_embeddings: int = 0,
+        padding_idx: int | None = None,
+    ) -> None: ...
+    def scaled(self, factor: float, /) -> Term: ...
+
+def check_terms(terms: Sequence[Term], /) -> None: ...
+def materialize(device: Device, terms: Sequence[Term], out: Tensor, /) -> None: ...
+def weighted_sum(
+    device: Device, terms: Sequence[Term], weights: Tensor | None, out: Tensor, /
+) -> None: ...
+def squared_norms(
+    device: Device, terms: Sequence[Term], accumulate: bool, out: Tensor, /
+) -> None: ...
+def group_doubles(parameters: int, /) -> int: ...
+def moments_reset(device: Device, state: State, /) -> None: ...
+def moments_add(
+    device: Device, state: State, offset: int, terms: Sequence[Term], batch_sum: Tensor | None, /
+) -> None: ...
+def moments_snr(device: Device, state: State, out: Tensor, /) -> None: ...
+def snr_from_totals(count: int, squared_mean: float, deviations: float, /) -> list[float]: ...

@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradvar
+from arrays import seeds
 from backends import CPUS, GPUS, only
 from gradvar._backend.devices import named_device
 from gradvar.parity._network import snapshot
 from gradvar.parity._problem import Kernels, Problem
 from gradvar.reference import parity as reference
-from networks import TOLERANCE, activations, dtypes, encodings, losses, make_network, parts, seeds
+from networks import TOLERANCE, activations, dtypes, encodings, losses, make_network, parts
 
 
 def check(backend, net, loss, encoding, expected=None):

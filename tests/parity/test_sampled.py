@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradvar
+from arrays import seeds
 from gradvar._backend.devices import named_device
 from gradvar.parity._network import snapshot
 from gradvar.parity._problem import Kernels, Problem
 from gradvar.parity._sampled import draw_points
 from gradvar.reference import parity as reference
-from networks import TOLERANCE, activations, dtypes, encodings, losses, make_network, parts, seeds
+from networks import TOLERANCE, activations, dtypes, encodings, losses, make_network, parts
 
 
 @given(

@@ -29,7 +29,7 @@ def output_of(*command):
 @functools.cache
 def nvrtc_cubin(source, architecture):
     """Compiled as CuPy does it, which needs no driver."""
-    nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
+    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     program = nvrtc.createProgram(translation_unit(source), "kernels.cu", [], [])
     try:
         nvrtc.compileProgram(program, [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"])

@@ -77,8 +77,8 @@ GRADVAR_INLINE Activated<T> activate(Vector<T> z) {
   } else if constexpr (Kind == Activation::kTanh) {
     const auto [decay, minus_one] = exp_nonpositive<T>(minus_abs + minus_abs);
     const Vector<T> inverse = 1 / (1 + decay), twice = inverse + inverse;
-    const Bits<T> magnitude = bit_cast<Bits<T>>(minus_one * inverse) & ~sign_bit;
-    return {bit_cast<Vector<T>>(magnitude | (bits & sign_bit)), decay * twice * twice};
+    const Bits<T> size = bit_cast<Bits<T>>(minus_one * inverse) & ~sign_bit;
+    return {bit_cast<Vector<T>>(size | (bits & sign_bit)), decay * twice * twice};
   } else if constexpr (Kind == Activation::kSigmoid) {
     const Vector<T> decay = exp_nonpositive<T>(minus_abs).value, inverse = 1 / (1 + decay);
     return {z > 0 ? inverse : decay * inverse, decay * inverse * inverse};

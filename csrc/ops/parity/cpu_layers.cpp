@@ -118,8 +118,8 @@ class Tile {
       GRADVAR_UNROLL for (int r = 0; r < kProductRows; ++r) {
         rows[r] = matrix + lesser(first + r, units - 1) * stride;
       }
-      ProductTile<T> sums = {};
-      multiply_tile<T>(sums, rows, 1, inputs, kPoints, depth);
+      Vector<T> sums[kProductRows][kProductVectors] = {};
+      multiply_tile<T>(sums, rows, [](i64 k) { return k; }, inputs, kPoints, depth);
       GRADVAR_UNROLL for (int r = 0; r < kProductRows; ++r) {
         if (first + r >= units) continue;
         GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {

@@ -73,9 +73,9 @@ void SideSweep<T>::fill_unit(int unit, int slot) {
   for (int x = 0; x < kColumns; ++x) tables_.low[x * units + slot] = static_cast<T>(sums[x]);
 
   const auto [least, greatest] = std::minmax_element(sums, sums + kColumns);
-  const double magnitude = tables_.magnitudes[slot] = std::abs(head);
-  tables_.floors[slot] = magnitude * *least;
-  tables_.spans[slot] = magnitude * (*greatest - *least);
+  const double size = tables_.magnitudes[slot] = std::abs(head);
+  tables_.floors[slot] = size * *least;
+  tables_.spans[slot] = size * (*greatest - *least);
 }
 
 // The step is as fine as lets each level fit in 15 bits and their sum in 16, rounding included.

@@ -127,6 +127,31 @@ def describe(value: Any, name: str) -> Array:
     return array
 
 
+def converted(array: Array, dtype: str) -> Array:
+    """A dense copy in another dtype, made on the host."""
+    return array._replace(tensor=array.device.upload(to_host(array).astype(dtype)))
+
+
+def floats(value: Any, name: str) -> Array:
+    """Like `describe`, with integers converted to float64."""
+    array = describe(value, name)
+    return array if array.tensor.dtype in FLOATS else converted(array, "float64")
+
+
+def current_device(array: Array) -> Device:
+    """The array's device, with the stream that its library is on now."""
+    owner = array.tensor.owner
+    if array.tensor.gpu >= 0 and array.library in ("torch", "cupy") and hasattr(owner, "dtype"):
+        return _describe(owner, "an array").device
+    return array.device
+
+
+def require_same_place(first: Array, other: Array, names: str) -> None:
+    if first.tensor.gpu != other.tensor.gpu:
+        places = ["cpu" if a.tensor.gpu < 0 else f"cuda:{a.tensor.gpu}" for a in (first, other)]
+        raise ValueError(f"{names} are on {' and '.join(places)}; move them to one device")
+
+
 def to_host(array: Array) -> NDArray[Any]:
     """The values as a NumPy array, which may share their memory. bfloat16 becomes float32."""
     values = array.device.download(array.tensor)

@@ -53,7 +53,7 @@ class Cpu:
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """A dense tensor, which may share the array's memory."""
-        return Tensor.from_numpy(np.require(array, requirements="CA"), array.dtype.name)
+        return Tensor.from_numpy(np.require(array, requirements=("C", "A")), array.dtype.name)
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         """An array, which shares the tensor's memory."""
@@ -114,6 +114,16 @@ class Gpu:
 
 Device = Cpu | Gpu
 CPU = Cpu()
+
+
+def require_room(size: float, what: str) -> None:
+    """Refuses host memory that the machine does not have, which it might grant and later take back
+    by killing the process."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > total:
+        raise MemoryError(
+            f"{what} would need {size / 1e9:.3g} GB, and this machine has {total / 1e9:.3g} GB"
+        )
 
 
 def named_device(name: object) -> Device:

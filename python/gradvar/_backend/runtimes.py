@@ -25,6 +25,8 @@ class Runtime(Protocol):
 
     name: str
 
+    def __hash__(self) -> int: ...
+
     def device_count(self) -> int:
         """Raises RuntimeError, saying what is missing, where this runtime cannot work."""
 

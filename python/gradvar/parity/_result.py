@@ -1,9 +1,9 @@
 """The value that `parity_variance` returns."""
 
-from typing import Any, Self
+from gradvar._detailed import DetailedFloat
 
 
-class ParityVariance(float):
+class ParityVariance(DetailedFloat):
     """The variance, as a float that also says how it was found.
 
     Attributes:
@@ -21,15 +21,3 @@ class ParityVariance(float):
     method: str
     relative_error: float
     backend: str
-
-    def __new__(cls, value: float, **details: Any) -> Self:
-        self = super().__new__(cls, value)
-        vars(self).update(details)
-        return self
-
-    def __repr__(self) -> str:
-        details = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"ParityVariance({float(self)!r}, {details})"
-
-    def __str__(self) -> str:
-        return repr(float(self))

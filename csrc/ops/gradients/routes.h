@@ -1,0 +1,23 @@
+// Statistics of checked gradients with at least one sample, on the call's device.
+#pragma once
+
+#include "ops/gradients/terms.h"
+#include "ops/reduce/op.h"
+
+namespace gradvar::gradients {
+
+// Whether norms cost less from the factors' Gram matrices than from forming the gradients.
+bool prefers_grams(const Call& call, const Gradients& gradients);
+
+void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
+
+// `state` and `groups` start at the gradients' first parameter.
+void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, reduce::State state,
+                 reduce::Groups groups);
+
+// The same two for one embedding.
+void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
+void add_token_moments(Call& call, const Gradients& gradients, reduce::State state,
+                       reduce::Groups groups);
+
+}  // namespace gradvar::gradients

@@ -1,0 +1,115 @@
+// Reductions of an array of samples: moments of its columns, and squared norms of its rows.
+#pragma once
+
+#include "core/view.h"
+
+namespace gradvar::reduce {
+
+// The SNR's standard error comes from the sums of groups of samples; sample n is in group
+// n % kGroups, however the samples arrive. A group's sum is kept in at most kBuckets numbers: past
+// that, parameters share buckets, with signs that keep inner products unbiased.
+constexpr int kGroups = 16;
+constexpr i64 kBuckets = 1 << 15;
+
+// 1 or -1 by a hash's top bit, without a branch, so that loops over it vectorise.
+GRADVAR_INLINE double sign_of(i64 parameter) {
+  unsigned hash = static_cast<unsigned>(parameter) * 0x9e3779b1u;
+  hash = (hash ^ hash >> 15) * 0x85ebca6bu;
+  hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
+  return 1 - 2 * static_cast<int>(hash >> 31);
+}
+
+struct Groups {
+  double* energies;  // [group]: the sum of |g|^2; may be null
+  double* sums;      // [group][bucket]; null if no groups are kept
+  i64 buckets;
+  i64 parameter;  // of the first column at hand
+  i64 sample;     // the index of the first sample at hand
+};
+
+// The moments of some adjacent parameters over `count` samples.
+struct State {
+  i64 count;
+  double* mean;
+  double* deviations;  // the sum of (g - mean)^2; may be null
+};
+
+// Adds `samples` samples whose differences from `shift` have these sums. With the old mean or a
+// sample as the shift, at most a factor of the count cancels, and a constant gives exactly 0.
+GRADVAR_INLINE void absorb(const State& state, i64 column, i64 samples, double shift, double sum,
+                           double squares) {
+  const double step = sum / static_cast<double>(state.count + samples);
+  state.mean[column] = shift + step;
+  if (!state.deviations) return;
+  const double added = squares - sum * step;
+  state.deviations[column] = (state.count ? state.deviations[column] : 0) + (added < 0 ? 0 : added);
+}
+
+// Adds a batch with moments of its own (Chan, Golub and LeVeque's update).
+GRADVAR_INLINE void merge(const State& state, i64 column, i64 samples, double mean,
+                          double deviations) {
+  if (state.count == 0) {
+    state.mean[column] = mean;
+    if (state.deviations) state.deviations[column] = deviations;
+    return;
+  }
+  const double gap = mean - state.mean[column];
+  const double share = static_cast<double>(samples) / static_cast<double>(state.count + samples);
+  state.mean[column] += gap * share;
+  if (state.deviations) state.deviations[column] += deviations + gap * gap * share * state.count;
+}
+
+// Adds the rows of an array, which has one position per sample, to a State and its Groups.
+struct Fold {
+  View rows;
+  i64 samples;
+  State state;
+  Groups groups;
+  Condition condition;
+
+  // How the work is split. A tall array is cut into slabs of rows, and on a GPU a wide one into
+  // strands that each take every so-many-th run of kBuckets columns. Each has results of its own.
+  i64 slabs, slab_rows, strands;
+  double* slab_sums;      // [slab][2][column], if there are several slabs
+  double* copy_sums;      // [slab and strand][group][column % kBuckets], if there are several
+  double* task_energies;  // [task or block][group]
+};
+
+GRADVAR_INLINE double shift_of(const Fold& job, i64 column) {
+  return job.state.count ? job.state.mean[column] : value_at(job.rows, 0, 0, column);
+}
+
+GRADVAR_INLINE i64 copy_width(const Fold& job) {
+  return lesser(job.rows.features.length, kBuckets);
+}
+
+// norms[n] (+)= factor * |row n|^2.
+struct RowNorms {
+  View rows;
+  i64 samples;
+  double factor;
+  double* norms;
+  bool accumulate;
+  Condition condition;
+
+  i64 segments, segment_length;  // long rows are cut up
+  double* partial;               // [row][segment], if there are several
+  int lanes;                     // CUDA: the threads that share a segment
+};
+
+GRADVAR_INLINE void put_norm(const RowNorms& job, i64 row, double sum) {
+  job.norms[row] = (job.accumulate ? job.norms[row] : 0) + job.factor * sum;
+}
+
+GRADVAR_INLINE void put_segment(const RowNorms& job, i64 row, i64 segment, double sum) {
+  if (job.segments == 1) return put_norm(job, row, sum);
+  job.partial[row * job.segments + segment] = sum;
+}
+
+constexpr int kThreads = 128;
+
+struct FoldShared {
+  double energies[kThreads / 32][kGroups];
+};
+
+}  // namespace gradvar::reduce

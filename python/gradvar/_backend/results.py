@@ -1,0 +1,84 @@
+"""Results as arrays of the caller's library, on the caller's device."""
+
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+
+from gradvar._backend import arrays
+from gradvar._backend.devices import Cpu, Device, Gpu, require_room, storage_dtype
+from gradvar._native import Tensor
+
+_CHECKED_ELEMENTS = 2**26  # smaller results skip the system call that asks for the memory's size
+
+
+class _GpuMemory:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (tensor.pointer, False),
+            "shape": tensor.shape,
+            "strides": None,
+            "typestr": storage_dtype(tensor.dtype).str,
+        }
+
+
+class Result:
+    """A dense array that a kernel fills through `tensor`, and `finish` then hands over."""
+
+    def __init__(self, library: str, device: Device, shape: tuple[int, ...], dtype: str) -> None:
+        self._library, self._device = library, device
+        self._array: Any = None
+        if isinstance(device, Cpu) and math.prod(shape) > _CHECKED_ELEMENTS:
+            require_room(
+                math.prod(shape) * storage_dtype(dtype).itemsize, f"a result of shape {shape}"
+            )
+        # On a GPU these two allocate for themselves, which ties the memory to their streams.
+        if isinstance(device, Gpu) and library == "torch":
+            torch = importlib.import_module("torch")
+            self._array = torch.empty(
+                shape, dtype=getattr(torch, dtype), device=f"cuda:{device.index}"
+            )
+        elif isinstance(device, Gpu) and library == "cupy":
+            cupy = importlib.import_module("cupy")
+            with cupy.cuda.Device(device.index):
+                self._array = cupy.empty(shape, dtype)
+        own = self._array is None
+        self.tensor = (
+            device.empty(shape, dtype) if own else arrays.describe(self._array, "out").tensor
+        )
+
+    def finish(self) -> Any:
+        if self._array is not None:
+            return self._array
+        if isinstance(self._device, Cpu):
+            return self._from_host(self.tensor.owner)
+        if self._library not in ("jax", "numba"):
+            return self._from_host(self._device.download(self.tensor))
+        self._device.wait()  # these libraries have streams of their own
+        memory = _GpuMemory(self.tensor)
+        if self._library == "numba":
+            return importlib.import_module("numba.cuda").as_cuda_array(memory)
+        return self._to_jax(memory)
+
+    def _from_host(self, array: Any) -> Any:
+        is_bfloat16 = self.tensor.dtype == "bfloat16"
+        if self._library == "torch":
+            torch = importlib.import_module("torch")
+            tensor = torch.from_numpy(array)
+            return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
+        if self._library == "jax":
+            return self._to_jax(array)
+        # NumPy knows this name once ml_dtypes is loaded, as it is wherever such an input came from.
+        return array.view(np.dtype("bfloat16")) if is_bfloat16 else array
+
+    def _to_jax(self, source: Any) -> Any:
+        jax = importlib.import_module("jax")
+        with jax.enable_x64(True):  # or float64 would be rounded to float32 in silence
+            if isinstance(source, np.ndarray):
+                array = jax.device_put(source, jax.devices("cpu")[0])
+            else:
+                array = jax.numpy.array(source, copy=True).block_until_ready()
+            return array.view(jax.numpy.bfloat16) if self.tensor.dtype == "bfloat16" else array

@@ -1,0 +1,105 @@
+"""One parameter's gradient for each sample."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradvar import _native
+from gradvar._backend import arrays
+from gradvar._backend.arrays import Array
+from gradvar._backend.devices import Device
+from gradvar._backend.results import Result
+from gradvar._native import Tensor, Term
+
+# The kinds of gradvar.h.
+ARRAY, DENSE, CONV, EMBEDDING, BIAS, SCALE = range(6)
+
+
+class PerSampleGradients:
+    """Made by the functions of `gradvar.per_sample`. Add two for a parameter that is used twice.
+
+    `shape` is (N, *parameter shape), and `len()` is N.
+    """
+
+    __array_ufunc__ = None  # so that NumPy's operators refuse it instead of boxing it
+
+    def __init__(
+        self, terms: Sequence[Term], shape: tuple[int, ...], source: Array, dtype: str
+    ) -> None:
+        self._terms = tuple(terms)
+        self._source = source  # decides the device and the results' library
+        self._dtype = dtype
+        self.shape = shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return (
+            f"PerSampleGradients(shape={self.shape}, dtype={self._dtype}, uses={len(self._terms)})"
+        )
+
+    def __add__(self, other: "PerSampleGradients") -> "PerSampleGradients":
+        if not isinstance(other, PerSampleGradients):
+            return NotImplemented
+        if other.shape != self.shape:
+            raise ValueError(
+                f"per-sample gradients of shapes {self.shape} and {other.shape} cannot be added; "
+                "two uses of a parameter have the same samples and the same shape"
+            )
+        arrays.require_same_place(self._source, other._source, "the two gradients")
+        dtype = max(self._dtype, other._dtype)
+        return PerSampleGradients(self._terms + other._terms, self.shape, self._source, dtype)
+
+    def materialize(self) -> Any:
+        """All the gradients, (N, *parameter shape): float64 if a factor is, else float32."""
+        device, result = self._result(self.shape, self._dtype)
+        _native.materialize(device, self._terms, result.tensor)
+        return result.finish()
+
+    def squared_norms(self) -> Any:
+        """Each sample's squared norm, (N,), in float64."""
+        device, result = self._result(self.shape[:1], "float64")
+        _native.squared_norms(device, self._terms, False, result.tensor)
+        return result.finish()
+
+    def sum(self, weights: Any = None) -> Any:
+        """The sum over n of weights[n] times gradient n, in the dtype of `materialize`."""
+        device, result = self._result(self.shape[1:], self._dtype)
+        dense = None if weights is None else self._dense_weights(weights, device)
+        _native.weighted_sum(device, self._terms, dense, result.tensor)
+        return result.finish()
+
+    def _device(self) -> Device:
+        return arrays.current_device(self._source)
+
+    def _result(self, shape: tuple[int, ...], dtype: str) -> tuple[Device, Result]:
+        device = self._device()
+        return device, Result(self._source.library, device, shape, dtype)
+
+    def _dense_weights(self, weights: Any, device: Device) -> Tensor:
+        array = arrays.floats(weights, "weights")
+        if array.tensor.shape != self.shape[:1]:
+            raise ValueError(
+                f"weights must have shape {self.shape[:1]}, one each, not {array.tensor.shape}"
+            )
+        if array.tensor.gpu != device.index:
+            return device.upload(arrays.to_host(array).astype(np.float64))
+        dense = device.empty(self.shape[:1], "float64")
+        _native.materialize(device, [Term(ARRAY, None, array.tensor)], dense)
+        return dense
+
+    def _scaled(self, factor: float) -> "PerSampleGradients":
+        terms = [term.scaled(factor) for term in self._terms]
+        return PerSampleGradients(terms, self.shape, self._source, self._dtype)
+
+
+def from_array(value: Any, name: str) -> PerSampleGradients:
+    """Gradients that are in memory already, as an array (N, ...)."""
+    array = arrays.floats(value, name)
+    tensor = array.tensor
+    if not tensor.shape:
+        raise ValueError(f"{name} is a single number; it needs an axis of samples, (N, ...)")
+    dtype = "float64" if tensor.dtype == "float64" else "float32"
+    return PerSampleGradients([Term(ARRAY, None, tensor)], tensor.shape, array, dtype)

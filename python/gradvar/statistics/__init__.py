@@ -1,0 +1,1 @@
+"""Norms, moments and the SNR. Their public names are in `gradvar`."""

@@ -1,0 +1,142 @@
+"""Nested dicts, lists and tuples of gradients."""
+
+import ast
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from gradvar._backend import arrays
+from gradvar.per_sample._gradients import PerSampleGradients, from_array
+
+Path = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tree's nesting, with parameter shapes for leaves."""
+
+    kind: str  # "leaf", "none", "dict", "list" or "tuple"
+    shape: tuple[int, ...] = ()
+    children: tuple[tuple[Any, "Layout"], ...] = ()
+    named_tuple: Any = None  # its class, which a saved state does not keep
+
+    def leaves(self, path: Path = ()) -> Iterator[tuple[Path, tuple[int, ...]]]:
+        """In an order that does not depend on how a dict was filled."""
+        if self.kind == "leaf":
+            yield path, self.shape
+        by_key = self.kind == "dict"
+        for key, child in sorted(self.children, key=lambda item: repr(item[0]) if by_key else 0):
+            yield from child.leaves((*path, key))
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.leaves())
+
+    def build(self, leaf: Callable[[Path], Any], path: Path = ()) -> Any:
+        if self.kind in ("leaf", "none"):
+            return leaf(path) if self.kind == "leaf" else None
+        built = {key: child.build(leaf, (*path, key)) for key, child in self.children}
+        if self.named_tuple:
+            return self.named_tuple(*built.values())
+        return (
+            built
+            if self.kind == "dict"
+            else (list if self.kind == "list" else tuple)(built.values())
+        )
+
+    def _plain(self) -> tuple[Any, ...]:
+        return self.kind, self.shape, tuple((key, child._plain()) for key, child in self.children)
+
+    def to_text(self) -> str:
+        text = repr(self._plain())
+        try:
+            ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            raise TypeError(
+                "a state can be saved only if the keys of grads are strings, numbers or tuples of "
+                "them; use pickle for other keys"
+            ) from None
+        return text
+
+    @classmethod
+    def from_text(cls, text: str) -> "Layout":
+        def parse(kind: str, shape: Any, children: Any) -> Layout:
+            if kind not in ("leaf", "none", "dict", "list", "tuple") or min(shape, default=0) < 0:
+                raise ValueError(f"its layout has a {kind!r} of shape {shape}")
+            return cls(kind, tuple(map(int, shape)), tuple((k, parse(*c)) for k, c in children))
+
+        return parse(*ast.literal_eval(text))
+
+    def require_match(self, other: "Layout", name: str) -> None:
+        mine, theirs = dict(self.leaves()), dict(other.leaves())
+        for path in mine | theirs:
+            if mine.get(path) != theirs.get(path):
+                now, before = (
+                    f"has gradients of shape {shapes[path]}" if path in shapes else "is absent"
+                    for shapes in (theirs, mine)
+                )
+                raise ValueError(
+                    f"{leaf_name(path, name)} {now}, but in the earlier samples it {before}; "
+                    "use a new Moments for another model"
+                )
+
+
+def leaf_name(path: Path, root: str = "grads") -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def _only_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not hasattr(value, "_fields") and all(map(_only_numbers, value))
+    return isinstance(value, Number | np.bool_)
+
+
+def _has_number(value: Any) -> bool:
+    return not isinstance(value, list | tuple) or any(map(_has_number, value))
+
+
+class Tree:
+    """The argument `grads`, checked. `leaves` is in the layout's order, without the empty ones."""
+
+    def __init__(self, grads: Any) -> None:
+        found: dict[Path, PerSampleGradients] = {}
+
+        def visit(value: Any, path: Path) -> Layout:
+            if value is None:
+                return Layout("none")
+            if isinstance(value, Mapping):
+                items = [
+                    (k.item() if isinstance(k, np.generic) else k, v) for k, v in value.items()
+                ]
+                return Layout("dict", (), tuple((k, visit(v, (*path, k))) for k, v in items))
+            # Below the root, an empty list is a layer without parameters, as in JAX.
+            if isinstance(value, list | tuple) and not (
+                _only_numbers(value) and (not path or any(map(_has_number, value)))
+            ):
+                children = tuple((i, visit(v, (*path, i))) for i, v in enumerate(value))
+                named = type(value) if hasattr(value, "_fields") else None
+                return Layout("list" if isinstance(value, list) else "tuple", (), children, named)
+            is_ready = isinstance(value, PerSampleGradients)
+            found[path] = value if is_ready else from_array(value, leaf_name(path))
+            return Layout("leaf", found[path].shape[1:])
+
+        self.layout = visit(grads, ())
+        self.leaves = {path: found[path] for path, shape in self.layout.leaves() if 0 not in shape}
+        if not self.leaves:
+            raise ValueError("grads holds no parameters; pass an array (N, ...) or a tree of them")
+        first_path, self.first = next(iter(self.leaves.items()))
+        for path, leaf in found.items():
+            if (
+                len(leaf) != len(self.first)
+                or leaf._source.tensor.gpu != self.first._source.tensor.gpu
+            ):
+                names = f"{leaf_name(first_path)} and {leaf_name(path)}"
+                arrays.require_same_place(self.first._source, leaf._source, names)
+                raise ValueError(
+                    f"{names} have {len(self.first)} and {len(leaf)} samples; "
+                    "axis 0 of every array must count the same samples"
+                )
