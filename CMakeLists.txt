@@ -65,8 +65,13 @@ else()
   target_sources(gradvar PRIVATE csrc/cuda/no_launcher.cpp)
 endif()
 
-install(TARGETS gradvar LIBRARY DESTINATION lib)
+target_include_directories(gradvar INTERFACE $<INSTALL_INTERFACE:include>)
+install(TARGETS gradvar EXPORT gradvar LIBRARY DESTINATION lib)
 install(FILES csrc/include/gradvar.h DESTINATION include)
+install(EXPORT gradvar NAMESPACE gradvar:: FILE gradvarConfig.cmake DESTINATION lib/cmake/gradvar)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(gradvarConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/gradvarConfigVersion.cmake DESTINATION lib/cmake/gradvar)
 
 # ---- The Python extension, and the kernel sources that CuPy compiles
 

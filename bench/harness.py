@@ -14,7 +14,8 @@ Contender = Callable[[], Any]
 
 # Thread pools spin for a while after their work, which would slow whoever is timed next.
 _SETTLE_SECONDS = 0.05
-_ROUND_SECONDS = 0.15
+_ROUND_SECONDS = 0.1
+_ENOUGH_SECONDS = 2.5  # of samples from a slow contender
 
 
 @dataclass
@@ -46,13 +47,15 @@ class Run:
         end_event.synchronize()
         return float(start_event.elapsed_time(end_event)) / 1e3
 
-    def time(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
+    def time(self, contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
         """Median seconds. Contenders take turns, so that a noisy spell slows them all."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(1 if self.quick else 3):
+        for _ in range(1 if self.quick else rounds):
             for name, contender in contenders.items():
                 if self.quick:
                     samples[name].append(self._seconds(contender))
+                    continue
+                if sum(samples[name]) > _ENOUGH_SECONDS:
                     continue
                 time.sleep(_SETTLE_SECONDS)
                 deadline = time.perf_counter() + _ROUND_SECONDS
@@ -66,6 +69,7 @@ class Run:
         case: str,
         contenders: Mapping[str, Contender],
         error: Callable[[Any], float] | None = None,
+        rounds: int = 5,
     ) -> dict[str, float]:
         """Times each against the first. A yardstick, which has no error, returns None."""
         errors, working = {}, {}
@@ -80,7 +84,7 @@ class Run:
             working[name] = contender
             errors[name] = error(result) if error and result is not None else None
             del result
-        seconds = self.time(working)
+        seconds = self.time(working, rounds)
         first = next(iter(seconds))
         print(f"\n{case}\n  {'':<28}{'ms':>11}{'ratio':>9}{'rel. error':>12}")
         for name, value in seconds.items():

@@ -251,7 +251,8 @@ def _dense(run: Run, normal: Any) -> None:
         {f"gradvar, N={n}": functools.partial(gradvar.moments, g) for n, g in factors.items()},
     )
     for count in (256, 2560, 25600):
-        setup = f"import numpy, gradvar; x, d = numpy.random.default_rng().standard_normal((2, {count}, 1024), 'float32')"
+        setup = f"import numpy, gradvar; rng = numpy.random.default_rng(); n = {count}\n"
+        setup += "x, d = rng.standard_normal((2, n, 1024), 'float32')"
         before, peak = resident_megabytes(
             setup, "gradvar.moments(gradvar.per_sample.dense(x, d)).variance"
         )

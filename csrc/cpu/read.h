@@ -173,10 +173,25 @@ static void read_block(const View& view, i64 sample, Range positions, Range feat
       }
       return;
     }
+    const bool direct =
+        view.dtype == kDtype<T> && is_contiguous(view, view.positions) &&
+        view.features.count == 1 &&
+        (reinterpret_cast<u64>(view.data) | view.sample_stride | view.features.stride[0]) %
+                sizeof(T) ==
+            0;
     alignas(64) T runs[kSide][kRun + kSide];
     for (i64 f = 0; f < features.count; f += kSide) {
       for (i64 p = 0; p < positions.count; p += kRun) {
         const i64 length = lesser<i64>(kRun, positions.count - p);
+        if (direct && f + kSide <= features.count && length % kSide == 0) {
+          const auto* from = reinterpret_cast<const T*>(
+              address_of(view, sample, positions.first + p, features.first + f));
+          for (i64 i = 0; i < length; i += kSide) {
+            transpose_square(from + i, view.features.stride[0] / i64{sizeof(T)},
+                             to + (p + i) * stride + f, stride);
+          }
+          continue;
+        }
         for (int r = 0; r < kSide; ++r) {
           store(runs[r] + length / kSide * kSide, Vector<T>{});
           if (f + r >= features.count) {

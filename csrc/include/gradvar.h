@@ -153,11 +153,12 @@ GRADVAR_API gradvar_status gradvar_moments_reset(gradvar_moments* moments,
 /* Adds a batch to the parameters from `offset` on. Call it for each part of the model, and then add
  * N to moments->count. NaN or infinity in the batch spreads to the statistics.
  *
- * `batch_sum` is NULL, or the sum of the N gradients (factor included) if the caller has it
- * already: dense, float64 if any factor is, and otherwise float32. It can save a matrix product. */
+ * `batch_sum` is NULL, or the sum of the N gradients without their `factor`, if the caller has it:
+ * dense, float64 if an input is, and otherwise float32. `norms` is NULL, or takes the N squared
+ * norms. Each can save a matrix product. */
 GRADVAR_API gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offset,
                                                const gradvar_term* terms, int32_t term_count,
-                                               const void* batch_sum,
+                                               const void* batch_sum, double* norms,
                                                const gradvar_context* context);
 
 /* With m the mean gradient and S the sample covariance of N gradients: */

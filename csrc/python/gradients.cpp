@@ -130,15 +130,17 @@ void bind_moments(py::module_& module) {
     });
   });
 
-  module.def("moments_add", [](const py::object& device, const py::object& state, int64_t offset,
-                               const py::sequence& given, const Tensor* batch_sum) {
-    const gradvar_moments moments = moments_of(state);
-    const Terms terms(given);
-    invoke(device, py::none(), [&](const gradvar_context* context) {
-      return gradvar_moments_add(&moments, offset, terms.views.data(), terms.count(),
-                                 data_or_null<void>(batch_sum), context);
-    });
-  });
+  module.def("moments_add",
+             [](const py::object& device, const py::object& state, int64_t offset,
+                const py::sequence& given, const Tensor* batch_sum, const Tensor* norms) {
+               const gradvar_moments moments = moments_of(state);
+               const Terms terms(given);
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_moments_add(&moments, offset, terms.views.data(), terms.count(),
+                                            data_or_null<void>(batch_sum),
+                                            data_or_null<double>(norms), context);
+               });
+             });
 
   module.def("moments_snr",
              [](const py::object& device, const py::object& state, const Tensor& out) {

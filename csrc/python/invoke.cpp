@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <exception>
+#include <memory>
 
 #include "core/internal.h"
 
@@ -10,6 +11,15 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
+
+// A thread keeps its CPU workspace between calls, up to this size: faulting fresh pages in costs
+// as much as a small call's own work.
+constexpr size_t kKeptBytes = 32 << 20;
+
+struct HostWorkspace {
+  std::unique_ptr<char[]> data;
+  size_t bytes = 0;
+};
 
 // The library's callbacks into Python. An exception cannot cross the C ABI, so it waits here.
 struct Callbacks {
@@ -79,8 +89,17 @@ void invoke(const py::object& device, const py::object& progress,
   context.required_workspace = &context.workspace_bytes;
   check(operation(&context));
   context.required_workspace = nullptr;
+  // Taken out while in use, since a signal handler may call gradvar in the middle of this call.
+  thread_local HostWorkspace spare;
+  HostWorkspace host;
   py::object workspace;
-  if (context.workspace_bytes) {
+  if (gpu < 0 && context.workspace_bytes <= kKeptBytes) {
+    std::swap(host, spare);
+    if (host.bytes < context.workspace_bytes) {
+      host = {std::unique_ptr<char[]>(new char[context.workspace_bytes]), context.workspace_bytes};
+    }
+    context.workspace = host.data.get();
+  } else if (context.workspace_bytes) {
     workspace = device.attr("workspace")(context.workspace_bytes);
     context.workspace = workspace.cast<const Tensor&>().as<void>();
   }
@@ -90,6 +109,7 @@ void invoke(const py::object& device, const py::object& progress,
     const py::gil_scoped_release release;
     status = operation(&context);
   }
+  if (host.data) std::swap(host, spare);
   if (callbacks.raised) std::rethrow_exception(callbacks.raised);
   check(status);
 }

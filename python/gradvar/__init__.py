@@ -1,5 +1,8 @@
 """Gradient-statistics kernels: does my gradient carry signal, and how much?"""
 
+import importlib
+from types import ModuleType
+
 from gradvar import per_sample
 from gradvar.parity._network import MLP
 from gradvar.parity._variance import parity_variance
@@ -17,3 +20,9 @@ __all__ = [
     "snr",
     "squared_norms",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # loaded on first use, because it imports PyTorch
+        return importlib.import_module("gradvar.torch")
+    raise AttributeError(f"module 'gradvar' has no attribute {name!r}")

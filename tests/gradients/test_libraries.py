@@ -45,7 +45,9 @@ def test_jax(dtype):
 @pytest.mark.filterwarnings("error")
 def test_jax_results_keep_float64_and_mix_with_float32():
     jax = pytest.importorskip("jax")
-    assert np.asarray(gradvar.moments(jax.numpy.array([1e-20, -1e-20])).variance) == pytest.approx(2e-40, rel=1e-6, abs=0)
+    assert np.asarray(gradvar.moments(jax.numpy.array([1e-20, -1e-20])).variance) == pytest.approx(
+        2e-40, rel=1e-6, abs=0
+    )
     norms = gradvar.squared_norms(jax.numpy.array([[3.0, 4.0]]))
     assert float((jax.numpy.sqrt(norms) * jax.numpy.ones(1))[0]) == 5
 

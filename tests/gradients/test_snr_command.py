@@ -35,7 +35,9 @@ def cut(save, keep):
 
 
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
-@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, np.int16, np.float16, lambda a: a.astype(">f8")])
+@pytest.mark.parametrize(
+    "form", [np.asarray, np.asfortranarray, np.int16, np.float16, lambda a: a.astype(">f8")]
+)
 def test_files_are_streamed(save, form, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(_array_files, "BATCH_BYTES", 700)
     path = tmp_path / ("g.npy" if save is np.save else "g.npz")

@@ -10,7 +10,7 @@ import pytest
 
 import gradvar
 from gradvar._backend import runtimes
-from gradvar.parity import _exact
+from gradvar.parity import _exact, _problem
 from gradvar.parity._problem import Shape
 from networks import make_network
 
@@ -43,7 +43,7 @@ def test_auto_is_exact_up_to_30_bits_of_the_default_network():
 
 def test_shards_add_up(monkeypatch):
     whole = gradvar.parity_variance(16, device="cpu")
-    monkeypatch.setattr(_exact, "_CPU_SHARD_WORK", 19)
+    monkeypatch.setattr(_problem, "_CPU_SHARD_WORK", 19)
     split = gradvar.parity_variance(16, device="cpu")
     assert (split, split.bound) == pytest.approx((whole, whole.bound), rel=1e-7)
 

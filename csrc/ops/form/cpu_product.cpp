@@ -23,6 +23,7 @@ struct Panel {
   T* out;
   i64 out_stride, columns;
   bool accumulate;
+  bool upper = false;  // vectors wholly below the diagonal are left out
 };
 
 template <int Rows, int Vectors, class T, class Offset>
@@ -63,7 +64,8 @@ void multiply_block(i64 rows, Row row, Offset offset, Panel<T> panel) {
     const T* left[kProductRows];
     GRADVAR_UNROLL for (int r = 0; r < kProductRows; ++r) left[r] =
         row(lesser(first + r, rows - 1));
-    for (i64 column = 0; column < panel.columns; column += kProductColumns<T>) {
+    const i64 start = panel.upper ? first / kLanes<T> * kLanes<T> : 0;
+    for (i64 column = start; column < panel.columns; column += kProductColumns<T>) {
       multiply_columns<kProductRows, kProductVectors>(
           left, offset, lesser<i64>(kProductRows, rows - first), panel, column);
     }
@@ -130,10 +132,12 @@ void product_tile(const Product& job, const Tile& tile, T* scratch) {
   const Target& target = job.target;
   const i64 left_stride = padded_stride<T>(tile.rows),
             right_stride = padded_stride<T>(tile.columns);
-  T* const left = scratch;
+  const bool mirrored = job.symmetric && tile.rows == target.band.rows && tile.columns == tile.rows;
   T* const right = scratch + (kBlockDepth + kSlack) * (kBlockRows + kSlack);
-  Panel<T> panel{right,        right_stride,     0, corner_of<T>(target, tile), target.band.columns,
-                 tile.columns, target.accumulate};
+  T* const left = mirrored ? right : scratch;
+  Panel<T> panel{
+      right,        right_stride,      0,       corner_of<T>(target, tile), target.band.columns,
+      tile.columns, target.accumulate, mirrored};
   const auto flush = [&] {
     multiply_block(
         tile.rows, [=](i64 r) { return left + r; }, [=](i64 k) { return k * left_stride; }, panel);
@@ -150,12 +154,18 @@ void product_tile(const Product& job, const Tile& tile, T* scratch) {
       T* rows = left + panel.depth * left_stride;
       read_block(job.left, sample, {first, count}, {tile.first_row, tile.rows}, rows, left_stride);
       scale_rows(rows, count, left_stride, tile.rows, job.factor * weight_of(target, sample));
-      read_block(job.right, sample, {first, count}, {tile.first_feature, tile.columns},
-                 right + panel.depth * right_stride, right_stride);
+      if (!mirrored) {
+        read_block(job.right, sample, {first, count}, {tile.first_feature, tile.columns},
+                   right + panel.depth * right_stride, right_stride);
+      }
       panel.depth += count;
     }
   }
   flush();
+  for (i64 r = kLanes<T>; mirrored && r < tile.rows; ++r) {
+    for (i64 c = 0; c < r / kLanes<T> * kLanes<T>; ++c)
+      panel.out[r * tile.rows + c] = panel.out[c * tile.rows + r];
+  }
 }
 
 // Here lanes run across output channels, and the input's elements are broadcast straight from the

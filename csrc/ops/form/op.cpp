@@ -51,9 +51,10 @@ void run_on_cpu(Call& call, const Product& job) {
   const i64 rows = std::min(target.band.rows, job.group_rows), columns = target.band.columns;
   const i64 conv_columns = even_part(columns, kConvColumns, 48);
   const std::optional<Boxes> boxes = boxes_of(job, conv_columns);
-  const Tiling tiling = boxes ? tiling_of(job, kConvRows, conv_columns)
-                              : tiling_of(job, even_part(rows, kBlockRows, 48),
-                                          even_part(columns, kBlockColumns, 64));
+  Tiling tiling = boxes ? tiling_of(job, kConvRows, conv_columns)
+                        : tiling_of(job, even_part(rows, kBlockRows, 48),
+                                    even_part(columns, kBlockColumns, 64));
+  if (job.symmetric && columns <= kBlockColumns) tiling = tiling_of(job, columns, columns);
   const i64 tasks = tile_count(job, tiling);
   const double vectors =
       1.0 * target.samples * job.left.positions.length * target.band.rows * ceil_div(columns, 16);

@@ -36,6 +36,7 @@ struct Product {
   double factor;
   i64 group_rows;
   Target target;
+  bool symmetric = false;  // left is right, with no factor or weights, so half is enough
 };
 
 // gradient[c] = factor * the sum over positions of left[c] * right[c]; a null right is all ones.

@@ -29,12 +29,16 @@ Groups from_band(Groups groups, form::Band band) {
 // Forms a band's gradients a few samples at a time, and folds them into a state of its size.
 template <class T>
 void fold_band(Call& call, const Gradients& gradients, form::Band band, i64 samples, State state,
-               Groups groups, Condition condition) {
+               Groups groups, double* norms, Condition condition) {
   const Call::Scope scope(call);
   T* buffer = call.reserve<T>(samples * width_of(band));
-  for_slices(gradients, samples, [&](const Gradients& slice, i64) {
+  for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
     form_into<T>(call, slice,
                  {slice.samples, slice.samples, nullptr, band, buffer, false, condition});
+    if (norms) {
+      reduce::row_norms(call, dense_rows(buffer, width_of(band)), slice.samples, 1, norms + first,
+                        band.first_row > 0);
+    }
     reduce::fold(call, dense_rows(buffer, width_of(band)), slice.samples, state, groups, condition);
     state.count += slice.samples;
     groups.sample += slice.samples;
@@ -42,7 +46,8 @@ void fold_band(Call& call, const Gradients& gradients, form::Band band, i64 samp
 }
 
 template <class T>
-void moments_by_forming(Call& call, const Gradients& gradients, State state, Groups groups) {
+void moments_by_forming(Call& call, const Gradients& gradients, double* norms, State state,
+                        Groups groups) {
   const Call::Scope scope(call);
   const Chunk chunk(call, gradients, kGroups, sizeof(T));
   const bool checked = sizeof(T) == 4 && state.deviations;
@@ -53,12 +58,13 @@ void moments_by_forming(Call& call, const Gradients& gradients, State state, Gro
   int* redo = call.reserve<int>(1);
   for_bands(gradients, chunk.rows, [&](form::Band band) {
     const State running = from_band(state, band), target = apart ? spare : running;
-    fold_band<T>(call, gradients, band, chunk.samples, target, from_band(groups, band), nullptr);
+    fold_band<T>(call, gradients, band, chunk.samples, target, from_band(groups, band), norms,
+                 nullptr);
     if (!checked) return;
     const State batch{gradients.samples, target.mean, target.deviations};
     form::clear(call, redo, sizeof *redo);
     for_each(call, CheckBatch{{}, running, batch, redo}, width_of(band));
-    fold_band<double>(call, gradients, band, ceil_div(chunk.samples, 2), target, {}, redo);
+    fold_band<double>(call, gradients, band, ceil_div(chunk.samples, 2), target, {}, nullptr, redo);
     if (apart) for_each(call, MergeBatch{{}, running, batch, 1}, width_of(band));
   });
 }
@@ -149,6 +155,7 @@ void rank_one_moments(Call& call, const Gradients& gradients, const void* batch_
       job.sums_dtype = Dtype::kFloat64;
     } else if (batch_sum) {
       job.sums = static_cast<const T*>(batch_sum) + band.first_row * band.columns;
+      job.sums_factor = term.factor;
     } else {
       form_into<T>(call, gradients, {samples, 1, nullptr, band, totals, false, nullptr});
     }
@@ -158,15 +165,17 @@ void rank_one_moments(Call& call, const Gradients& gradients, const void* batch_
 }
 
 template <class T>
-void add_product_moments(Call& call, const Gradients& gradients, const void* batch_sum, State state,
-                         Groups groups) {
+void add_product_moments(Call& call, const Gradients& gradients, const void* batch_sum,
+                         double* norms, State state, Groups groups) {
   // With no more samples than groups, the groups' sums would be the gradients themselves.
   const bool many = gradients.samples > (groups.sums ? kGroups : 2);
   const bool by_squares = many && state.deviations && gradients.rank_one();
   const bool by_groups =
       many && !state.deviations &&
       (gradients.rank_one() || (gradients.samples > 2 * kGroups && prefers_grams(call, gradients)));
-  if (!by_squares && !by_groups) return moments_by_forming<T>(call, gradients, state, groups);
+  if (!by_squares && !by_groups)
+    return moments_by_forming<T>(call, gradients, norms, state, groups);
+  if (norms) squared_norms(call, gradients, norms, false);
 
   const i64 factor_bytes = (gradients.rows + gradients.columns) * sizeof(T);
   const i64 round = std::clamp<i64>(chunk_bytes(call) / factor_bytes, 256, kRoundSamples);
@@ -184,16 +193,18 @@ void add_product_moments(Call& call, const Gradients& gradients, const void* bat
 
 }  // namespace
 
-void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, State state,
-                 Groups groups) {
+void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, double* norms,
+                 State state, Groups groups) {
   if (const Term* term = gradients.stored(); term && term->factor == 1) {
+    if (norms) squared_norms(call, gradients, norms, false);
     reduce::fold(call, term->left, gradients.samples, state, groups);
   } else if (gradients.only(Kind::kLookup)) {
+    if (norms) squared_norms(call, gradients, norms, false);
     add_token_moments(call, gradients, state, groups);
   } else if (gradients.is_double || !gradients.has_product()) {
-    add_product_moments<double>(call, gradients, batch_sum, state, groups);
+    add_product_moments<double>(call, gradients, batch_sum, norms, state, groups);
   } else {
-    add_product_moments<float>(call, gradients, batch_sum, state, groups);
+    add_product_moments<float>(call, gradients, batch_sum, norms, state, groups);
   }
 }
 

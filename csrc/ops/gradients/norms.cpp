@@ -34,7 +34,8 @@ void form_gram(Call& call, const View& a, const View& b, i64 samples, T* gram) {
                                    transposed(b),
                                    1,
                                    band.rows,
-                                   {samples, samples, nullptr, band, gram, false, nullptr}});
+                                   {samples, samples, nullptr, band, gram, false, nullptr},
+                                   &a == &b});
 }
 
 i64 longest(const Gradients& gradients) {

@@ -76,7 +76,8 @@ gradvar_status gradvar_squared_norms(const gradvar_term* terms, int32_t term_cou
 
 gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offset,
                                    const gradvar_term* terms, int32_t term_count,
-                                   const void* batch_sum, const gradvar_context* context) {
+                                   const void* batch_sum, double* norms,
+                                   const gradvar_context* context) {
   return run(context, [&](Call& call) {
     auto [parameters, state, groups] = reduce::checked_accumulator(moments);
     const Gradients all = checked_gradients(call, terms, term_count);
@@ -85,9 +86,10 @@ gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offse
         "offset %lld plus the terms' %lld parameters is outside moments->parameters, %lld",
         i64{offset}, all.parameters(), parameters);
     if (batch_sum) checked_pointer(batch_sum, "batch_sum", all.is_double ? 8 : 4);
+    if (norms) checked_pointer(norms, "norms");
     if (all.samples == 0) return;
     groups.parameter = offset;
-    add_moments(call, all, batch_sum,
+    add_moments(call, all, batch_sum, norms,
                 {state.count, state.mean + offset, advanced(state.deviations, offset)}, groups);
   });
 }

@@ -11,9 +11,10 @@ bool prefers_grams(const Call& call, const Gradients& gradients);
 
 void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
 
-// `state` and `groups` start at the gradients' first parameter.
-void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, reduce::State state,
-                 reduce::Groups groups);
+// `state` and `groups` start at the gradients' first parameter. `batch_sum` and `norms` may be
+// null.
+void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, double* norms,
+                 reduce::State state, reduce::Groups groups);
 
 // The same two for one embedding.
 void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);

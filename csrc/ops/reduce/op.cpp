@@ -22,24 +22,27 @@ void cut_slabs(Fold& job, i64 wanted) {
   job.slabs = ceil_div(job.samples, job.slab_rows);
 }
 
-// Tiles that share buckets go to the same task, one after the other.
-void fold_on_cpu(Call& call, const Fold& job, i64 tasks_per_slab) {
+// Tiles that share buckets form a lane, which one task goes through in order. Memory delivers long
+// runs faster, so a task takes as many adjacent lanes as leaves work for all threads. Each lane has
+// its own sums, so that choice changes no bit.
+void fold_on_cpu(Call& call, const Fold& job, i64 lanes) {
   const i64 width = job.rows.features.length, lead = job.groups.parameter % kTile;
-  const i64 tasks = job.slabs * tasks_per_slab;
-  const Team team = call.team(job.samples * width < 1 << 15 ? 1 : tasks);
-  const auto staging = call.reserve_per_thread<double>(
-      team, is_contiguous(job.rows, job.rows.features) ? 0 : kStagingDoubles);
+  const bool contiguous = is_contiguous(job.rows, job.rows.features);
+  const Team team = call.team(job.samples * width < 1 << 15 ? 1 : job.slabs * lanes);
+  const bool long_runs = contiguous && width >= 2 * kBuckets && job.samples > 4 * kGroups;
+  i64 run = long_runs ? kLongestRun : 1;
+  while (run > 1 && 2 * run * team.threads > lanes) run /= 2;
+  const auto staging = call.reserve_per_thread<double>(team, contiguous ? 0 : kStagingDoubles);
+  TileSums* tiles = call.reserve<TileSums>(team.threads * run);
   if (!call.ready() || !holds(job.condition)) return;
-  const auto fold_of = GRADVAR_DISPATCH(fold_tile);
-  parallel_for(team, tasks, [&](i64 task, const Worker& worker) {
-    double energies[kGroups] = {};
-    for (i64 start = task % tasks_per_slab * kTile - lead; start < width;
-         start += tasks_per_slab * kTile) {
-      const i64 first = std::max(start, 0LL);
-      fold_of(job, task / tasks_per_slab, first, std::min(width, start + kTile) - first, energies,
-              own(staging, worker));
+  const auto fold_of = GRADVAR_DISPATCH(fold_tiles);
+  parallel_for(team, job.slabs * lanes / run, [&](i64 task, const Worker& worker) {
+    const i64 lane = task * run % lanes, slab = task * run / lanes;
+    double* energies = job.task_energies + task * run * kGroups;
+    std::fill_n(energies, run * kGroups, 0);
+    for (i64 start = lane * kTile - lead; start < width; start += lanes * kTile) {
+      fold_of(job, slab, start, run, energies, tiles + worker.index * run, own(staging, worker));
     }
-    std::copy_n(energies, kGroups, job.task_energies + task * kGroups);
   });
 }
 
@@ -50,16 +53,16 @@ void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
   const Call::Scope scope(call);
   const i64 width = rows.features.length;
   Fold job{rows, samples, state, groups, condition, 1, samples, 1, nullptr, nullptr, nullptr};
-  i64 tasks, tasks_per_slab = 0;
+  i64 tasks, lanes = 0;
   if (call.on_gpu()) {
     const i64 copies = std::max(1LL, 768 * call.multiprocessors() / copy_width(job));
     job.strands = std::min(copies, ceil_div(width, kBuckets));
     cut_slabs(job, copies / job.strands);
     tasks = ceil_div(job.slabs * job.strands * copy_width(job), kThreads);
   } else {
-    tasks_per_slab = std::min(ceil_div(groups.parameter % kTile + width, kTile), kBuckets / kTile);
-    cut_slabs(job, std::min(32 / tasks_per_slab, samples * width >> 18));
-    tasks = job.slabs * tasks_per_slab;
+    lanes = std::min(ceil_div(groups.parameter % kTile + width, kTile), kBuckets / kTile);
+    cut_slabs(job, std::min(32 / lanes, samples * width >> 18));
+    tasks = job.slabs * lanes;
   }
   const i64 copies = groups.sums && job.slabs * job.strands > 1 ? job.slabs * job.strands : 0;
   if (job.slabs > 1) job.slab_sums = call.reserve<double>(2 * job.slabs * width);
@@ -69,7 +72,7 @@ void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
   if (call.on_gpu()) {
     call.launch(kernel("reduce_fold", rows.dtype, sizeof(FoldShared)), tasks, job);
   } else {
-    fold_on_cpu(call, job, tasks_per_slab);
+    fold_on_cpu(call, job, lanes);
   }
   if (job.slabs > 1) reduce_each(call, JoinSlabs{{}, job}, width, job.slabs);
   if (copies) {

@@ -2,9 +2,8 @@
 
 import math
 
-from gradvar._backend.devices import Cpu, Device
 from gradvar._progress import Report, part_of
-from gradvar.parity._problem import Kernels, Problem, Shape
+from gradvar.parity._problem import Evaluator, Shape
 from gradvar.parity._result import ParityVariance
 
 # Work is counted as in Shape.work_per_swept_point, and these are its base-2 logarithms.
@@ -12,11 +11,6 @@ AUTO_WORK = 39
 MAX_WORK = 54
 MAX_CLOSED_FORM_D = 50
 _CLOSED_FORM_STEP = 9  # one entry of a sorted half-cube
-
-# The CPU polls for Ctrl-C within a shard. A GPU cannot, so its shards last a fraction of a second
-# even on a small card; float64 runs up to 64 times slower on those.
-_CPU_SHARD_WORK = 37
-_GPU_SHARD_WORK = {4: 36, 8: 32}
 
 
 def log2_work(shape: Shape, closed_form: bool) -> float:
@@ -38,20 +32,8 @@ def check_limit(shape: Shape, closed_form: bool) -> None:
     )
 
 
-def shard_count(problem: Problem, device: Device) -> int:
-    shape = problem.shape
-    if isinstance(device, Cpu):
-        if shape.has_closed_form:
-            return 1
-        shard_work = _CPU_SHARD_WORK
-    else:
-        shard_work = _GPU_SHARD_WORK[problem.net.weights[0].itemsize]
-    return 1 << min(shape.d, max(0, math.ceil(log2_work(shape, False) - shard_work)))
-
-
-def exact_variance(problem: Problem, device: Device, report: Report) -> ParityVariance:
-    kernels = Kernels(problem, device)
-    shards = shard_count(problem, device)
+def exact_variance(kernels: Evaluator, report: Report) -> ParityVariance:
+    shards = kernels.shards
     variance = bound = 0.0
     for shard in range(shards):
         part = kernels.sweep(shard, shards, part_of(report, shard / shards, 1 / shards))
@@ -65,5 +47,5 @@ def exact_variance(problem: Problem, device: Device, report: Report) -> ParityVa
         log2_bound=math.log2(bound),
         method="exact",
         relative_error=0.0,
-        backend=device.backend,
+        backend=kernels.backend,
     )

@@ -1,20 +1,27 @@
 """A network with a loss and an encoding, and its kernels on a device."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradvar import _native
-from gradvar._backend.devices import Device
+from gradvar._backend.devices import Cpu, Device
 from gradvar._progress import Report
 from gradvar.parity._network import ACTIVATIONS, Snapshot
 
 # In the order of gradvar.h.
 LOSSES = ("hinge", "square", "logistic")
 ENCODINGS = ("binary", "sign")
+
+# Base-2 logarithms of work.
+# The CPU polls for Ctrl-C within a shard. A GPU cannot, so its shards last a fraction of a second
+# even on a small card; float64 runs up to 64 times slower on those.
+_CPU_SHARD_WORK = 37
+_GPU_SHARD_WORK = {4: 36, 8: 32}
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Shape:
     widths: tuple[int, ...]
     activation: str
     loss: str
+    module_parameters: int = 0  # of a PyTorch module that the native kernels cannot take
 
     @property
     def d(self) -> int:
@@ -41,6 +49,8 @@ class Shape:
     @property
     def work_per_swept_point(self) -> int:
         """In units of one fused unit evaluation, or about one multiply-add of a deeper network."""
+        if self.module_parameters:
+            return 16 * self.module_parameters + 2**17
         if self.one_relu_layer:
             return max(self.widths[1], 64)
         inner = sum(a * b for a, b in pairwise(self.widths[1:]))
@@ -62,12 +72,31 @@ class Problem:
         return Shape(tuple(self.net.widths), self.net.activation, self.loss)
 
 
+class Evaluator(Protocol):
+    """What the exact and the sampled method need of a network."""
+
+    shape: Shape
+    backend: str
+    shards: int  # how many an exact run is cut into
+
+    def sweep(self, shard: int, shards: int, report: Report | None) -> NDArray[np.float64]: ...
+
+    def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]: ...
+
+
 class Kernels:
     """A problem whose parameters are on the device."""
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.device = device
         self._dtype = problem.net.weights[0].dtype
+        self.shape, self.backend = problem.shape, device.backend
+        on_cpu = isinstance(device, Cpu)
+        shard_work = _CPU_SHARD_WORK if on_cpu else _GPU_SHARD_WORK[self._dtype.itemsize]
+        excess = self.shape.d + math.ceil(math.log2(self.shape.work_per_swept_point)) - shard_work
+        self.shards = (
+            1 if on_cpu and self.shape.has_closed_form else 1 << min(self.shape.d, max(0, excess))
+        )
         self._native = _native.ParityProblem(
             [device.upload(matrix) for matrix in problem.net.weights],
             [device.upload(vector) for vector in problem.net.biases],

@@ -5,9 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._backend.devices import Device
 from gradvar._progress import Report, part_of
-from gradvar.parity._problem import Kernels, Problem
+from gradvar.parity._problem import Evaluator
 from gradvar.parity._result import ParityVariance
 
 # With samples=None, drawing stops at this relative error, or else at this much work.
@@ -64,10 +63,9 @@ class _Tally:
 
 
 def sampled_variance(
-    problem: Problem, device: Device, samples: int | None, seed: int, report: Report
+    kernels: Evaluator, samples: int | None, seed: int, report: Report
 ) -> ParityVariance:
-    kernels = Kernels(problem, device)
-    d, work = problem.shape.d, problem.shape.work_per_listed_point
+    d, work = kernels.shape.d, kernels.shape.work_per_listed_point
     words = -(-d // 64)
     batch = max(1024, min(_BATCH_WORK // work, _BATCH_WORDS // words))
     affordable = max(_LEAST_DEFAULT_SAMPLES, MAX_DEFAULT_WORK // work)
@@ -96,5 +94,5 @@ def sampled_variance(
         log2_bound=math.log2(norm) - d,
         method="sampled",
         relative_error=tally.relative_error,
-        backend=device.backend,
+        backend=kernels.backend,
     )

@@ -1,11 +1,14 @@
 """`parity_variance`: check the arguments, and choose a method and a device."""
 
+import sys
+from typing import Any
+
 from gradvar._backend.devices import CPU, Cpu, best_device, named_device
 from gradvar._checks import one_of, whole_number
 from gradvar._progress import progress_bar
 from gradvar.parity import _exact, _sampled
 from gradvar.parity._network import MLP, snapshot
-from gradvar.parity._problem import ENCODINGS, LOSSES, Problem, Shape
+from gradvar.parity._problem import ENCODINGS, LOSSES, Evaluator, Kernels, Problem, Shape
 from gradvar.parity._result import ParityVariance
 
 METHODS = ("auto", "exact", "sampled")
@@ -13,7 +16,7 @@ METHODS = ("auto", "exact", "sampled")
 
 def parity_variance(
     d: int,
-    net: MLP | None = None,
+    net: Any = None,
     *,
     loss: str = "hinge",
     encoding: str = "binary",
@@ -29,7 +32,8 @@ def parity_variance(
 
     Args:
         d: the number of input bits.
-        net: None stands for `MLP.random([d, 10 * d, 1], seed=seed)`.
+        net: an MLP, or a torch.nn.Module that maps (N, d) to one score each. None stands for
+            `MLP.random([d, 10 * d, 1], seed=seed)`.
         loss: "hinge", "square" or "logistic".
         encoding: "binary" feeds the network 0 and 1; "sign" feeds it 1 - 2 * bit.
         method: "exact", "sampled", or "auto", which is exact up to a fixed amount of work that
@@ -55,7 +59,14 @@ def parity_variance(
             raise ValueError("samples has no use with method='exact'; drop one of them")
 
     where = None if device is None else named_device(device)
-    if net is None:
+    kernels: Evaluator | None = None
+    if (torch := sys.modules.get("torch")) and isinstance(net, torch.nn.Module):
+        from gradvar.torch._parity import ModuleKernels, as_mlp
+
+        net = as_mlp(net) or (kernels := ModuleKernels(net, d, loss, encoding, where))
+    if kernels:
+        values, shape = None, kernels.shape
+    elif net is None:
         values, shape = None, Shape((d, 10 * d, 1), "relu", loss)
         where = where or (CPU if shape.has_closed_form else best_device())
     elif isinstance(net, MLP):
@@ -64,7 +75,9 @@ def parity_variance(
         if shape.d != d:
             raise ValueError(f"d is {d}, but net takes {shape.d} inputs; make them agree")
     else:
-        raise TypeError(f"net must be a gradvar.MLP or None, not {type(net).__name__}")
+        raise TypeError(
+            f"net must be a gradvar.MLP, a torch.nn.Module or None, not {type(net).__name__}"
+        )
 
     closed_form = shape.has_closed_form and isinstance(where, Cpu)
     if method == "auto":
@@ -72,8 +85,10 @@ def parity_variance(
     if method == "exact":
         _exact.check_limit(shape, closed_form)
 
-    problem = Problem(values or snapshot(MLP.random(shape.widths, seed))[0], loss, encoding)
+    if kernels is None:
+        values = values or snapshot(MLP.random(shape.widths, seed))[0]
+        kernels = Kernels(Problem(values, loss, encoding), where or CPU)
     with progress_bar(progress, f"parity d={d}") as report:
         if method == "exact":
-            return _exact.exact_variance(problem, where, report)
-        return _sampled.sampled_variance(problem, where, samples, seed, report)
+            return _exact.exact_variance(kernels, report)
+        return _sampled.sampled_variance(kernels, samples, seed, report)

@@ -90,6 +90,9 @@ class PerSampleGradients:
         _native.materialize(device, [Term(ARRAY, None, array.tensor)], dense)
         return dense
 
+    def _reshaped(self, shape: tuple[int, ...]) -> "PerSampleGradients":
+        return PerSampleGradients(self._terms, shape, self._source, self._dtype)
+
     def _scaled(self, factor: float) -> "PerSampleGradients":
         terms = [term.scaled(factor) for term in self._terms]
         return PerSampleGradients(terms, self.shape, self._source, self._dtype)

@@ -75,7 +75,7 @@ class State:
         """Adds the tree's samples to this state's arrays, which must be the caller's alone."""
         offset = 0
         for leaf in tree.leaves.values():
-            _native.moments_add(self.device, self, offset, leaf._terms, None)
+            _native.moments_add(self.device, self, offset, leaf._terms, None, None)
             offset += math.prod(leaf.shape[1:])
         assert self.groups is not None
         if not np.isfinite(self.device.download(self.groups.part(0, (GROUPS,)))).all():

@@ -1,0 +1,234 @@
+/* The C ABI's results on small cases, and its refusals. CI runs it under ASan and UBSan with
+ * exactly as much workspace as was asked for, and on aarch64. */
+#include <gradvar.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int passed, failed;
+static gradvar_context context = {.size = sizeof context};
+
+static void expect(int holds, int line) {
+  if (!holds) printf("line %d failed; last error: %s\n", line, gradvar_last_error());
+  ++*(holds ? &passed : &failed);
+}
+
+#define EXPECT(condition) expect(condition, __LINE__)
+#define NEAR(value, wanted) EXPECT(fabs((value) - (wanted)) <= 1e-5 * fabs(wanted))
+#define REFUSED(call, word) \
+  EXPECT((call) == GRADVAR_INVALID_ARGUMENT && strstr(gradvar_last_error(), word))
+
+/* Sizes the workspace, checks that one byte less is refused, and runs. */
+#define RUN(call)                                             \
+  do {                                                        \
+    size_t bytes = 0;                                         \
+    context.required_workspace = &bytes;                      \
+    EXPECT((call) == GRADVAR_OK);                             \
+    context.required_workspace = NULL;                        \
+    context.workspace = malloc(bytes);                        \
+    context.workspace_bytes = bytes - 1;                      \
+    if (bytes) EXPECT((call) == GRADVAR_WORKSPACE_TOO_SMALL); \
+    context.workspace_bytes = bytes;                          \
+    EXPECT((call) == GRADVAR_OK);                             \
+    free(context.workspace);                                  \
+    context.workspace = NULL;                                 \
+  } while (0)
+
+/* On the heap and of the exact size, so that a read past the end is seen. */
+static gradvar_tensor filled(int ndim, const int64_t* shape) {
+  gradvar_tensor tensor = {NULL, GRADVAR_FLOAT32, ndim, {0}, {0}};
+  int64_t count = 1;
+  for (int axis = ndim - 1; axis >= 0; count *= shape[axis--]) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = 4 * count;
+  }
+  tensor.data = malloc(4 * count);
+  for (int64_t i = 0; i < count; ++i) ((float*)tensor.data)[i] = (float)(rand() % 7 - 2);
+  return tensor;
+}
+
+/* Every statistic must agree with the materialized gradients. */
+static void check_statistics(const gradvar_term* term, int64_t size) {
+  const int64_t count = term->grad_outputs.shape[0];
+  float *all = malloc(4 * count * size), *sum = malloc(4 * size);
+  double *norms = malloc(8 * count), noise = 0, last_norm = 0, total = 0;
+  gradvar_moments moments = {sizeof moments,
+                             size,
+                             0,
+                             malloc(8 * size),
+                             malloc(8 * size),
+                             malloc(8 * GRADVAR_GROUP_DOUBLES(size))};
+  gradvar_snr snr;
+  RUN(gradvar_materialize(term, 1, GRADVAR_FLOAT32, all, &context));
+  RUN(gradvar_sum(term, 1, NULL, GRADVAR_FLOAT32, sum, &context));
+  RUN(gradvar_squared_norms(term, 1, 0, norms, &context));
+  RUN(gradvar_moments_reset(&moments, &context));
+  RUN(gradvar_moments_add(&moments, 0, term, 1, NULL, NULL, &context));
+  moments.count = count;
+  RUN(gradvar_moments_snr(&moments, &snr, &context));
+  for (int64_t i = 0; i < count * size; ++i) {
+    noise += pow(all[i] - (double)sum[i % size] / count, 2) / (count - 1);
+    last_norm += i / size == count - 1 ? pow(all[i], 2) : 0;
+    total += i % size == size - 1 ? all[i] : 0;
+  }
+  NEAR(snr.noise, noise);
+  NEAR(norms[count - 1], last_norm);
+  NEAR(sum[size - 1], total);
+  void* owned[] = {all,
+                   sum,
+                   norms,
+                   moments.mean,
+                   moments.squared_deviations,
+                   moments.groups,
+                   term->inputs.data,
+                   term->grad_outputs.data};
+  for (int i = 0; i < 8; ++i) free(owned[i]);
+}
+
+static void test_layers(void) {
+  gradvar_term term = {.size = sizeof term, .kind = GRADVAR_ARRAY};
+  term.grad_outputs = filled(2, (int64_t[]){37, 4133});
+  check_statistics(&term, 4133);
+  term.kind = GRADVAR_DENSE;
+  for (int64_t length = 1; length < 200; length *= 13) {
+    term.inputs = filled(3, (int64_t[]){19, length, 83});
+    term.grad_outputs = filled(3, (int64_t[]){19, length, 71});
+    check_statistics(&term, 71 * 83);
+  }
+  term.kind = GRADVAR_SCALE;
+  term.parameter_axes = 1 << 1;
+  term.inputs = filled(3, (int64_t[]){5, 7, 33});
+  term.grad_outputs = filled(3, (int64_t[]){5, 7, 33});
+  check_statistics(&term, 7);
+
+  gradvar_term conv = {.size = sizeof conv,
+                       .kind = GRADVAR_CONV,
+                       .kernel_size = {3, 2},
+                       .stride = {1, 2},
+                       .padding = {1, 0},
+                       .dilation = {1, 1},
+                       .groups = 2};
+  conv.inputs = filled(4, (int64_t[]){3, 6, 21, 34});
+  conv.grad_outputs = filled(4, (int64_t[]){3, 10, 21, 17});
+  check_statistics(&conv, 10 * 3 * 6);
+
+  gradvar_term table = {.size = sizeof table, .kind = GRADVAR_EMBEDDING, .num_embeddings = 5};
+  table.inputs = filled(2, (int64_t[]){6, 9});
+  table.inputs.dtype = GRADVAR_INT32;
+  for (int i = 0; i < 54; ++i) ((int32_t*)table.inputs.data)[i] = rand() % 5;
+  table.grad_outputs = filled(3, (int64_t[]){6, 9, 19});
+  check_statistics(&table, 5 * 19);
+}
+
+static int cancel(void* user, double fraction) { return user == NULL && fraction >= 0; }
+
+static void test_parity(void) {
+  enum { D = 12, POINTS = 1 << D };
+  gradvar_tensor first = filled(2, (int64_t[]){21, D}), head = filled(1, (int64_t[]){21});
+  int64_t widths[] = {D, 21, 1};
+  const void *weights[] = {first.data, head.data}, *biases[] = {head.data, head.data};
+  gradvar_parity_problem problem = {sizeof problem, GRADVAR_FLOAT32, GRADVAR_RELU,
+                                    GRADVAR_HINGE,  GRADVAR_SIGN,    2,
+                                    widths,         weights,         biases};
+  static uint64_t points[POINTS];
+  static double terms[2 * POINTS];
+  double result[2], sum = 0;
+  for (int i = 0; i < POINTS; ++i) points[i] = i;
+  for (; problem.activation <= GRADVAR_GELU; ++problem.activation) {
+    RUN(gradvar_parity_variance(&problem, 0, 1, result, &context));
+    RUN(gradvar_parity_terms(&problem, points, POINTS, terms, &context));
+    sum = 0;
+    for (int i = 1; i < POINTS; ++i) sum += terms[2 * i] / POINTS / POINTS;
+    NEAR(result[0], sum);
+  }
+  REFUSED(gradvar_parity_variance(&problem, 0, 1, result, &context), "activation");
+  problem.activation = GRADVAR_RELU;
+
+  gradvar_context cancelling = {.size = sizeof context,
+                                .threads = 1,
+                                .progress = cancel,
+                                .workspace = malloc(1 << 20),
+                                .workspace_bytes = 1 << 20};
+  EXPECT(gradvar_parity_variance(&problem, 0, 1, result, &cancelling) == GRADVAR_CANCELLED);
+  free(cancelling.workspace);
+
+  REFUSED(gradvar_parity_variance(NULL, 0, 1, result, &context), "problem is NULL");
+  REFUSED(gradvar_parity_variance(&problem, 0, 1, NULL, &context), "result is NULL");
+  REFUSED(gradvar_parity_variance(&problem, 0, 1, result, NULL), "context is NULL");
+  REFUSED(gradvar_parity_variance(&problem, 0, 3, result, &context), "power of two");
+  REFUSED(gradvar_parity_variance(&problem, -1, 1, result, &context), "shard is -1");
+  REFUSED(gradvar_parity_terms(&problem, NULL, 1, terms, &context), "points is NULL");
+  REFUSED(gradvar_parity_terms(&problem, points, -1, terms, &context), "count is -1");
+  REFUSED(gradvar_parity_terms(&problem, points, INT64_MAX, terms, &context), "overflows");
+  biases[1] = NULL;
+  REFUSED(gradvar_parity_variance(&problem, 0, 1, result, &context), "biases is NULL");
+  widths[1] = INT64_MIN;
+  REFUSED(gradvar_parity_variance(&problem, 0, 1, result, &context), "widths[1]");
+  free(first.data);
+  free(head.data);
+}
+
+static void test_refusals(void) {
+  float samples[] = {1, 3};
+  double out[2], deviations[1];
+  gradvar_snr snr;
+  const gradvar_tensor column = {samples, GRADVAR_FLOAT32, 3, {2, 1, 1}, {4, 4, 4}};
+  const gradvar_term good = {.size = sizeof good,
+                             .kind = GRADVAR_CONV,
+                             .inputs = column,
+                             .grad_outputs = column,
+                             .kernel_size = {1},
+                             .stride = {1},
+                             .dilation = {1},
+                             .groups = 1};
+  gradvar_term term;
+  RUN(gradvar_squared_norms(&good, 1, 0, out, &context));
+  EXPECT(out[0] == 1 && out[1] == 81);
+#define BAD_TERM(change, word) \
+  term = good, change;         \
+  REFUSED(gradvar_squared_norms(&term, 1, 0, out, &context), word)
+  BAD_TERM(term.size = 0, "size");
+  BAD_TERM(term.kind = 99, "kind");
+  BAD_TERM(term.factor = NAN, "factor");
+  BAD_TERM(term.inputs.data = NULL, "inputs is NULL");
+  BAD_TERM(term.inputs.dtype = 0, "floating-point");
+  BAD_TERM(term.grad_outputs.ndim = -1, "axes");
+  BAD_TERM(term.grad_outputs.ndim = 99, "axes");
+  BAD_TERM(term.inputs.shape[0] = -2, "negative");
+  BAD_TERM(term.inputs.shape[1] = INT64_MAX, "overflows");
+  BAD_TERM(term.inputs.strides[0] = INT64_MIN, "stride");
+  BAD_TERM(term.inputs.strides[0] = INT64_MAX, "overflows");
+  BAD_TERM(term.groups = 0, "groups");
+  BAD_TERM(term.stride[0] = 0, "stride");
+  BAD_TERM(term.kernel_size[0] = INT64_MAX, "overflows");
+  BAD_TERM(term.padding[0] = INT64_MAX, "limit");
+  BAD_TERM((term.kind = GRADVAR_BIAS, term.parameter_axes = 1), "parameter_axes");
+  REFUSED(gradvar_squared_norms(NULL, 1, 0, out, &context), "terms is NULL");
+  REFUSED(gradvar_squared_norms(&good, -1, 0, out, &context), "term_count");
+  REFUSED(gradvar_squared_norms(&good, 1, 0, NULL, &context), "norms is NULL");
+  REFUSED(gradvar_materialize(&good, 1, GRADVAR_FLOAT16, out, &context), "dtype");
+  REFUSED(gradvar_materialize(&good, 1, GRADVAR_FLOAT64, (char*)out + 1, &context), "aligned");
+  REFUSED(gradvar_sum(&good, 1, NULL, GRADVAR_FLOAT64, NULL, &context), "sum is NULL");
+
+  gradvar_moments moments = {sizeof moments, 1, 0, out, deviations, NULL};
+  REFUSED(gradvar_moments_add(&moments, 1, &good, 1, NULL, NULL, &context), "offset");
+  REFUSED(gradvar_moments_add(&moments, INT64_MAX, &good, 1, NULL, NULL, &context), "offset");
+  REFUSED(gradvar_moments_snr(&moments, &snr, &context), "at least 2");
+  REFUSED(gradvar_moments_reset(NULL, &context), "moments is NULL");
+  moments.parameters = INT64_MAX;
+  REFUSED(gradvar_moments_reset(&moments, &context), "overflows");
+  REFUSED(gradvar_snr_from_totals(2, 4, 2, NULL), "result is NULL");
+  EXPECT(gradvar_snr_from_totals(2, 4, 2, &snr) == GRADVAR_OK && snr.signal == 3 && snr.noise == 2);
+  context.threads = -1;
+  REFUSED(gradvar_squared_norms(&good, 1, 0, out, &context), "threads");
+}
+
+int main(void) {
+  EXPECT(gradvar_abi_version() == GRADVAR_ABI_VERSION);
+  test_layers();
+  test_parity();
+  test_refusals();
+  printf("abi: %d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}

@@ -1,0 +1,39 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gradvar.cli import main
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_digits(tmp_path):
+    pytest.importorskip("sklearn")
+    example = runpy.run_path(EXAMPLES / "digits.py")
+    history = example["train"](200)
+    assert history[-1]["loss"] < history[0]["loss"] / 2
+    assert 1 < history[-1]["smoothed"] < 10_000
+    example["plot"](history, tmp_path / "digits.png")
+    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_numba_call():
+    pytest.importorskip("numba")
+    weights, norms, gradients = runpy.run_path(EXAMPLES / "numba_call.py")["main"]()
+    np.testing.assert_allclose(weights, [1, -2, 3], atol=1e-3)
+    np.testing.assert_allclose(norms, np.square(gradients).sum(axis=1), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("option", "file"),
+    [
+        ("--include-dir", "gradvar.h"),
+        ("--library-dir", "libgradvar.so"),
+        ("--cmake-dir", "gradvarConfig.cmake"),
+    ],
+)
+def test_config_points_at_what_c_needs(option, file, capsys):
+    main(["config", option])
+    assert Path(capsys.readouterr().out.strip(), file).is_file()
