@@ -33,9 +33,9 @@ def conv(
             for k, gap, size, step in zip(tap, dilation, sizes, stride, strict=True)
         ]
         x = padded[:, :, *seen].reshape(samples, groups, -1, delta.shape[-1])
-        gradients[:, :, :, *tap] = np.einsum("ngot,ngit->ngoi", delta, x).reshape(
-            samples, outputs, -1
-        )
+        np.moveaxis(gradients, (0, 1, 2), (-3, -2, -1))[tap] = np.einsum(
+            "ngot,ngit->ngoi", delta, x
+        ).reshape(samples, outputs, -1)
     return gradients
 
 

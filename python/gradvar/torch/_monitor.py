@@ -50,7 +50,7 @@ class _Hook:
 
     def __call__(self, *arguments: Any) -> None:
         if self._method and torch.compiler.is_compiling():
-            torch.compiler.disable(self._method)(*arguments)
+            torch.compiler.disable(self._method)(*arguments)  # type: ignore[no-untyped-call]
         elif self._method:
             self._method(*arguments)
 
@@ -151,7 +151,7 @@ class Monitor:
             self._hooks.callback(handle.remove)
 
     def _is_tracing(self) -> bool:
-        in_backward = torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]
+        in_backward = torch._C._current_graph_task_id() != -1
         return torch.is_grad_enabled() and not self._own.depth and not in_backward
 
     def _before_forward(self, *_: Any) -> None:

@@ -32,7 +32,9 @@ class SampleAxis(NamedTuple):
 
     def first(self, tensor: Tensor) -> Tensor:
         """A view with samples on a new first axis, and this axis split into outer and inner."""
-        return tensor.unflatten(self.axis, (self.outer, -1, self.inner)).movedim(self.axis + 1, 0)
+        return torch.unflatten(tensor, self.axis, (self.outer, -1, self.inner)).movedim(
+            self.axis + 1, 0
+        )
 
 
 def along(values: Tensor, tensor: Tensor, axis: int) -> Tensor:

@@ -126,7 +126,7 @@ def _channel_norm(use: Use) -> Build | None:
         grouped = (len(inputs), node._saved_group, -1)
         mean, inverse_deviation = node._saved_result1, node._saved_result2
     else:
-        grouped = (*inputs.shape[:2], -1)
+        grouped = (len(inputs), inputs.shape[1], -1)
         epsilon = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
         mean, inverse_deviation = (
             node._saved_running_mean,

@@ -173,8 +173,8 @@ class Tally:
         ).cpu()  # the one wait
 
         count, size = int(values[0]), len(names)
-        energies, failed, (removed,), means, spreads = values[1:].split(
-            [size, size, 1, size, size * self._variance]
+        energies, failed, (removed,), means, spreads = torch.split(
+            values[1:], [size, size, 1, size, size * self._variance]
         )
         if refused:
             raise Refusal(refused)
