@@ -59,7 +59,7 @@ def plot(history, path, window=25):
     scale.plot([row["smoothed"] for row in history], color="black", label="whole model")
     scale.axhline(BATCH, linestyle="--", color="grey", label="batch size")
     loss.set(xlabel="step", ylabel="training loss")
-    snr.set(xlabel="step", ylabel=f"SNR of one sample, over {window} steps")
+    snr.set(xlabel="step", ylabel=f"SNR of one sample, over {window} steps", yscale="log")
     scale.set(xlabel="step", ylabel="noise scale (samples)", yscale="log")
     snr.legend()
     scale.legend()

@@ -32,5 +32,6 @@ Isa active_isa();
   namespace baseline {       \
   __VA_ARGS__;               \
   }
-#define GRADVAR_DISPATCH(function) (active_isa(), baseline::function)
+#define GRADVAR_DISPATCH(function) \
+  (active_isa() == Isa::kBaseline ? baseline::function : baseline::function)
 #endif

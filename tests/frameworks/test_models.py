@@ -1,5 +1,7 @@
 """Whole models and awkward layers, against a float64 loop over single samples."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvar
 import torch_checks
-from torch_checks import Model, check_model, squared_error
+from torch_checks import Model, assert_report, check_model, looped, squared_error
 
 
 def perturbed(model):
@@ -87,6 +89,7 @@ def test_transformer_encoder_with_as_many_tokens_as_samples(axis):
     check_model(model, torch.randn(4, 4, 8), lambda out: squared_error(out, axis), axis)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("length", [4, 7])
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
 def test_language_models_with_tied_heads_and_padding(family, length):
@@ -105,6 +108,14 @@ def test_language_models_with_tied_heads_and_padding(family, length):
         model,
         {"input_ids": torch.randint(1, 50, (4, length)) * mask, "attention_mask": mask.long()},
     )
+
+    for reentrant in (False, True):
+        inputs = torch.randint(1, 50, (4, length))
+        expected, checkpointed = looped(model, inputs), copy.deepcopy(model)
+        checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with gradvar.torch.Monitor(checkpointed) as monitor:
+            squared_error(checkpointed(inputs)).mean().backward()
+            assert_report(monitor.step(), expected, False)
 
     # A loss averaged over all tokens reads as N / tokens times each sample's summed loss.
     tokens = torch.randint(1, 50, (4, length))
@@ -230,7 +241,6 @@ def test_layers(name, monkeypatch):
     model, general = LAYERS[name]()
     if name == "reentrant checkpoint":  # which the oracle's autograd.grad cannot go through
         oracle = Model(lambda s, x: s.b(s.a(x)), a=model.a, b=model.b)
-        looped = torch_checks.looped
         monkeypatch.setattr(torch_checks, "looped", lambda _, *rest: looped(oracle, *rest))
     check_model(model, torch.randn(4, 4, 4), general=general)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradvar
 from gradvar.torch import Monitor
@@ -224,6 +225,29 @@ def test_a_use_outside_the_model_under_autocast_is_refused():
         loss.backward()
         with pytest.raises(RuntimeError, match=r"for 0\.weight: "):
             monitor.step()
+
+
+def test_classes_are_never_counted_as_samples():
+    model = Model(lambda s, x: s.a(x.mean(0)), a=nn.Linear(5, 4))  # (time, 4, 5) to (4, 4)
+    with Monitor(model, batch_axis=1) as monitor:
+        model(torch.randn(3, 4, 5)).sum().backward()
+        with pytest.raises(RuntimeError, match="holds a layer's features"):
+            monitor.step()
+
+
+def test_what_comes_before_the_model_is_not_its_concern():
+    model, inputs = mlp(), nn.BatchNorm1d(5)(torch.randn(6, 5))
+    expected = looped(model, inputs.detach())
+    with Monitor(model) as monitor:
+        assert_report(train_step(model, monitor, inputs), expected, False)
+
+
+def test_a_checkpoint_around_the_whole_model():
+    model, inputs = mlp(), torch.randn(6, 5)
+    with Monitor(model) as monitor:
+        for _ in range(2):
+            squared_error(checkpoint(model, inputs, use_reentrant=False)).mean().backward()
+            assert_report(monitor.step(), looped(model, inputs), False)
 
 
 def test_tokens_are_never_counted_as_samples():

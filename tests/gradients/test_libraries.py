@@ -43,7 +43,7 @@ def test_jax(dtype):
 
 
 @pytest.mark.filterwarnings("error")
-def test_jax_results_keep_float64_and_mix_with_float32():
+def test_jax_results_are_float64_only_where_the_range_needs_it():
     jax = pytest.importorskip("jax")
     assert np.asarray(gradvar.moments(jax.numpy.array([1e-20, -1e-20])).variance) == pytest.approx(
         2e-40, rel=1e-6, abs=0

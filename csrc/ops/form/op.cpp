@@ -55,20 +55,25 @@ void run_on_cpu(Call& call, const Product& job) {
                         : tiling_of(job, even_part(rows, kBlockRows, 48),
                                     even_part(columns, kBlockColumns, 64));
   if (job.symmetric && columns <= kBlockColumns) tiling = tiling_of(job, columns, columns);
-  const i64 tasks = tile_count(job, tiling);
+  const i64 tiles = tile_count(job, tiling);
   const double vectors =
       1.0 * target.samples * job.left.positions.length * target.band.rows * ceil_div(columns, 16);
-  const Team team = team_for(call, tasks, vectors);
+  const Team team = team_for(call, tiles, vectors);
   const auto scratch = call.reserve_per_thread<T>(
       team, boxes ? kConvFixedScratch + boxes->channels * input_volume(*boxes) : kProductScratch);
   if (!call.ready() || !holds(target.condition)) return;
   const auto product = GRADVAR_DISPATCH(product_tile<T>);
   const auto convolution = GRADVAR_DISPATCH(convolution_tile<T>);
-  parallel_for(team, tasks, [&](i64 task, const Worker& worker) {
-    const Tile tile = tile_at(job, tiling, task);
-    if (tile.rows <= 0) return;
-    if (boxes) return convolution(job, tile, *boxes, own(scratch, worker));
-    product(job, tile, own(scratch, worker));
+  // Runs of adjacent tiles keep two threads from faulting in the same huge page of the output.
+  const i64 run = std::max<i64>(1, tiles / (16 * team.threads));
+  parallel_for(team, ceil_div(tiles, run), [&](i64 task, const Worker& worker) {
+    for (i64 index = task * run; index < std::min(tiles, (task + 1) * run) && keep_going(worker, 0);
+         ++index) {
+      const Tile tile = tile_at(job, tiling, index);
+      if (tile.rows <= 0) continue;
+      boxes ? convolution(job, tile, *boxes, own(scratch, worker))
+            : product(job, tile, own(scratch, worker));
+    }
   });
 }
 

@@ -49,7 +49,9 @@ template <class T>
 void moments_by_forming(Call& call, const Gradients& gradients, double* norms, State state,
                         Groups groups) {
   const Call::Scope scope(call);
-  const Chunk chunk(call, gradients, kGroups, sizeof(T));
+  // Folding is cheaper with several samples to a group, and forming with many rows to a band.
+  const i64 per_group = chunk_bytes(call) / (64 * gradients.columns * kGroups * sizeof(T));
+  const Chunk chunk(call, gradients, kGroups * std::clamp(per_group, 1LL, 8LL), sizeof(T));
   const bool checked = sizeof(T) == 4 && state.deviations;
   // A batch that may be formed again is kept apart until it has passed, unless it is the first.
   const bool apart = checked && state.count > 0;

@@ -293,6 +293,8 @@ Chunk::Chunk(const Call& call, const Gradients& gradients, i64 least_samples, i6
   samples = std::min(gradients.samples, std::max(least_samples, elements / gradients.parameters()));
   const i64 fitting = std::max(1LL, elements / (samples * gradients.columns));
   rows = ceil_div(gradients.rows, ceil_div(gradients.rows, fitting));
+  // Whole vectors of rows, for the kernels whose lanes run across them.
+  if (rows > 16) rows = std::min(gradients.rows, round_up(rows, 16));
 }
 
 }  // namespace gradvar::gradients

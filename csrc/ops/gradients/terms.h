@@ -56,7 +56,7 @@ inline i64 chunk_bytes(const Call& call) {
 }
 
 // How much is formed at a time: at least `least_samples` samples if there are that many, and as
-// many whole rows as then fit in the buffer.
+// many whole rows as then about fill the buffer.
 struct Chunk {
   Chunk(const Call& call, const Gradients& gradients, i64 least_samples, i64 item_bytes);
   i64 samples, rows;

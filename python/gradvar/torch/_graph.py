@@ -29,7 +29,9 @@ class Route:
 
 
 class Graph:
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """The part between these tensors."""
+        outside = {tensor.grad_fn for tensor in inputs}
         self.consumers: dict[Any, list[tuple[Any, int]]] = defaultdict(list)
         self.leaves: dict[int, Any] = {}  # by the id of the parameter
         self.nodes = list(dict.fromkeys(t.grad_fn for t in outputs if t.grad_fn is not None))
@@ -40,7 +42,7 @@ class Graph:
             if not node.next_functions and hasattr(node, "variable"):
                 self.leaves[id(node.variable)] = node
             for slot, (source, _) in enumerate(node.next_functions):
-                if source is None:
+                if source is None or source in outside:
                     continue
                 if source not in index:
                     index[source] = len(self.nodes)

@@ -163,9 +163,9 @@ class Monitor:
         if not self._is_tracing():
             return
         axis = self._batch_axis
-        sizes = (t.shape[axis] for t in _tensors([arguments, keywords]) if t.ndim > axis)
+        inputs = list(_tensors([arguments, keywords]))
         outputs = [t for t in dict.fromkeys(_tensors(output)) if t.grad_fn is not None]
-        samples = next(sizes, 0)
+        samples = next((t.shape[axis] for t in inputs if t.ndim > axis), 0)
         anchors = [
             Anchor(
                 t, axis if t.ndim > axis and t.shape[axis] == samples else t.shape.index(samples)
@@ -174,7 +174,7 @@ class Monitor:
             if samples and samples in t.shape
         ]
         if anchors:
-            trace = Trace(anchors, samples, self._parameters, self._own, self._probes)
+            trace = Trace(anchors, samples, self._parameters, self._own, self._probes, inputs)
             self._traces[trace] = None
 
     def _on_gradient(self, name: str, arrived: Tensor | None) -> None:

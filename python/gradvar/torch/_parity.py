@@ -76,9 +76,8 @@ class ModuleKernels:
         count = 2**self.shape.d // shards
         points = np.arange(shard * count, (shard + 1) * count, dtype=np.uint64)[:, None]
         terms = self.terms(points, None)
-        return np.array([terms[int(shard == 0) :, 0].sum(), terms[:, 1].sum()]) / np.float64(
-            4**self.shape.d
-        )
+        sums = terms[int(shard == 0) :, 0].sum(), terms[:, 1].sum()
+        return np.array([total / 4.0**self.shape.d for total in sums])
 
     def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]:
         parts = []

@@ -22,7 +22,6 @@ from gradvar.torch._probe import Anchor, SampleAxis, along, find_sample_axes
 
 _KEPT_PROBES = 256
 
-_BATCH_NORM = "BatchNorm in training mode mixes the samples; use eval mode or GroupNorm"
 UNSEEN = (
     "part of the gradient does not come through the model's outputs, as with a weight penalty in "
     "the loss or a use outside the model's forward(); use the optimizer's weight decay, or move "
@@ -96,11 +95,12 @@ class Trace:
         parameters: Mapping[str, Tensor],
         own: OwnPasses,
         probes: dict[Any, Any],
+        inputs: Sequence[Tensor] = (),
     ) -> None:
         """`probes` keeps what was found for each structure and shape of graph."""
         self.samples = samples
         self._own = own
-        graph = Graph([anchor.tensor for anchor in anchors])
+        graph = Graph([anchor.tensor for anchor in anchors], inputs)
         # An output that feeds another one gets its gradient through that one too.
         anchors = [a for a in anchors if a.tensor.grad_fn not in graph.consumers]
         used = {name: p for name, p in parameters.items() if id(p) in graph.leaves}
@@ -120,10 +120,9 @@ class Trace:
         ]
         with own.running():
             where = self._sample_axes(graph, anchors, list(dict.fromkeys(ends + norms)), probes)
-            # Instance normalisation is a batch normalisation with the samples among the channels.
-            if any(where[node] is None or where[node].axis != 1 for node in norms):
+            if samples > 1 and (failure := _objection(where, norms, routes)):
                 for collected in self.collected.values():
-                    collected.failure = _BATCH_NORM
+                    collected.failure = failure
                 return
             general = {}
             for name, parameter in used.items():
@@ -260,6 +259,30 @@ class Trace:
             values.clear()
         collected.spread, collected.taken = 0, True
         return total, flags
+
+
+def _objection(
+    where: Mapping[Any, SampleAxis | None],
+    norms: list[Any],
+    routes: Mapping[str, list[Route] | None],
+) -> str | None:
+    """Why the graph's samples cannot be told apart, if so."""
+
+    def is_on_axis_1(node: Any) -> bool:
+        axis = where[node]
+        return axis is not None and axis.axis == 1
+
+    # Instance normalisation is a batch normalisation with the samples among the channels.
+    if not all(map(is_on_axis_1, norms)):
+        return "BatchNorm in training mode mixes the samples; use eval mode or GroupNorm"
+    for route in (route for found in routes.values() for route in found or ()):
+        is_weight = (route.node.name(), route.slot) in (("MmBackward0", 1), ("AddmmBackward0", 2))
+        if is_weight and is_on_axis_1(route.node):
+            return (
+                "the output axis that was taken for the samples holds a layer's features; "
+                "have the model return its samples on batch_axis"
+            )
+    return None
 
 
 def _one_by_one(edge: Any, gradient: Tensor, axis: int, parameters: list[Tensor]) -> list[Tensor]:
