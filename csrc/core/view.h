@@ -80,6 +80,9 @@ struct Place {
 
 GRADVAR_INLINE i64 offset_of(const Axes& axes, i64 index) {
   i64 offset = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // a 64-bit division is long, and four at once make kernels spill
+#endif
   for (int axis = 0; axis + 1 < axes.count; ++axis) {
     offset += index % axes.size[axis] * axes.stride[axis];
     index /= axes.size[axis];

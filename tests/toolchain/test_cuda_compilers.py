@@ -10,6 +10,7 @@ import pytest
 
 from gradvar._backend.runtimes import KERNEL_DIRECTORY, NVRTC_OPTIONS, translation_unit
 
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # what CuPy appends
 SOURCES = sorted(
     str(p.relative_to(KERNEL_DIRECTORY)) for p in KERNEL_DIRECTORY.glob("ops/*/cuda.cuh")
 )
@@ -32,10 +33,10 @@ def nvrtc_cubin(source, architecture):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     program = nvrtc.createProgram(translation_unit(source), "kernels.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*NVRTC_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}"])
+        nvrtc.compileProgram(program, [*NVRTC_OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}"])
     finally:
         assert nvrtc.getProgramLog(program).strip("\0") == ""
-    return nvrtc.getCUBIN(program)
+    return nvrtc.getCUBIN(program) + b"\0"  # CuPy strips the last byte, and cuobjdump needs it
 
 
 def assert_no_local_memory(cubin):

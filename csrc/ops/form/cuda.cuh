@@ -53,6 +53,7 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
   const Tile tile = tile_at(job, parameters.tiling, blockIdx.x);
   if (!holds(target.condition) || tile.rows <= 0) return;
   const int thread = threadIdx.x, my_row = thread / 16 * kRun, my_column = thread % 16 * kRun;
+  if (thread == 0) shared.tile = tile;
   if (thread < kSide<T>) {
     shared.features[0][thread] = place_of(job.left, job.left.features, tile.first_row + thread);
     shared.features[1][thread] =
@@ -92,7 +93,7 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
     }
   }
 
-  T* corner = corner_of<T>(target, tile);
+  T* corner = corner_of<T>(target, shared.tile);
 #pragma unroll
   for (int i = 0; i < 4 * kRun; ++i) {
     const int r = i / 2, half = i % 2;
@@ -100,8 +101,8 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
     Packet<T> values;
 #pragma unroll
     for (int c = 0; c < kRun; ++c) values.at[c] = sums[r][half * kRun + c];
-    if (row < tile.rows && column < tile.columns) {
-      put_packet(corner + row * target.band.columns + column, values, tile.columns - column,
+    if (row < shared.tile.rows && column < shared.tile.columns) {
+      put_packet(corner + row * target.band.columns + column, values, shared.tile.columns - column,
                  target.accumulate);
     }
   }

@@ -134,6 +134,7 @@ struct ProductShared {
   Place features[2][kSide<T>];
   Place positions[2][kSlab];
   T weights[kSlab];
+  Tile tile;  // kept here through the main loop, which has no register to spare
 };
 
 struct ElementwiseShared {

@@ -56,7 +56,7 @@ struct SquareFactor : GradientJob {
 };
 
 template <class T>
-constexpr T kTiny = sizeof(T) == 4 ? T(0x1p-31) : T(0x1p-250);
+constexpr T kTiny = T(sizeof(T) == 4 ? 0x1p-31 : 0x1p-250);
 template <class T>
 constexpr T kHuge = sizeof(T) == 4 ? T(0x1p20) : T(0x1p126);
 
