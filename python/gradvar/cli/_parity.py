@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import gradvar
 from gradvar._checks import whole_number
 from gradvar._plotting import new_figure
+from gradvar.cli._cluster import checkpoint_for, dask_client
 from gradvar.parity._problem import ENCODINGS, LOSSES
 from gradvar.parity._result import ParityVariance
 from gradvar.parity._variance import METHODS
@@ -32,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=int, help="points for a sampled run (default: enough for 0.1%% error)")
     add("--seed", type=int, default=0, help="for the network and the sampled points")
     add("--device", help="cpu, cuda or like cuda:1 (default: a GPU if one works)")
+    add("--scheduler", metavar="ADDRESS", help="run the shards on this Dask scheduler's workers")
+    add(
+        "--checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="keep finished shards here, and resume; with several D, run.json gives run.d30.json",
+    )
     add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
     add("--json", action="store_true", help="print a JSON list instead of a table")
     add("--plot", type=Path, metavar="FILE", help="also draw the variance and the bound against d")
@@ -75,11 +83,15 @@ def run(options: argparse.Namespace) -> None:
     passed = ("loss", "encoding", "method", "samples", "seed", "device", "progress")
     settings = {name: getattr(options, name) for name in passed}
     results: list[tuple[int, ParityVariance]] = []
-    for d in options.d:
-        result = gradvar.parity_variance(d, **settings)
-        if not options.json:
-            print(*([] if results else [_HEADER]), _row(d, result), sep="\n", flush=True)
-        results.append((d, result))
+    with dask_client(options.scheduler) as executor:
+        for d in options.d:
+            checkpoint = checkpoint_for(options.checkpoint, d, options.d)
+            result = gradvar.parity_variance(
+                d, executor=executor, checkpoint=checkpoint, **settings
+            )
+            if not options.json:
+                print(*([] if results else [_HEADER]), _row(d, result), sep="\n", flush=True)
+            results.append((d, result))
     if options.json:
         print(json.dumps([{"d": d, "variance": v, **vars(v)} for d, v in results], indent=2))
     if figure:

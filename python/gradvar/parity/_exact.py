@@ -1,9 +1,9 @@
-"""The exact variance: what it costs, and running it shard by shard."""
+"""The exact variance: what it costs, and its result."""
 
 import math
 
-from gradvar._progress import Report, part_of
-from gradvar.parity._problem import Evaluator, Shape
+from gradvar.parity._ledger import Ledger
+from gradvar.parity._problem import Shape
 from gradvar.parity._result import ParityVariance
 
 # Work is counted as in Shape.work_per_swept_point, and these are its base-2 logarithms.
@@ -32,14 +32,8 @@ def check_limit(shape: Shape, closed_form: bool) -> None:
     )
 
 
-def exact_variance(kernels: Evaluator, report: Report) -> ParityVariance:
-    shards = kernels.shards
-    variance = bound = 0.0
-    for shard in range(shards):
-        part = kernels.sweep(shard, shards, part_of(report, shard / shards, 1 / shards))
-        variance += float(part[0])
-        bound += float(part[1])
-        report((shard + 1) / shards)
+def exact_result(ledger: Ledger) -> ParityVariance:
+    variance, bound = ledger.totals
     return ParityVariance(
         variance,
         bound=bound,
@@ -47,5 +41,5 @@ def exact_variance(kernels: Evaluator, report: Report) -> ParityVariance:
         log2_bound=math.log2(bound),
         method="exact",
         relative_error=0.0,
-        backend=kernels.backend,
+        backend=ledger.backend,
     )

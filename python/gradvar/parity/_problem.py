@@ -61,6 +61,11 @@ class Shape:
         return self.d * (self.widths[1] + 32) + self.work_per_swept_point
 
 
+def cpu_shard_count(log2_work: float) -> int:
+    """Into how many shards a CPU cuts this much work: a power of two."""
+    return 1 << max(0, math.ceil(log2_work) - _CPU_SHARD_WORK)
+
+
 @dataclass(frozen=True)
 class Problem:
     net: Snapshot

@@ -1,5 +1,6 @@
 """PyTorch modules as the `net` of the parity functions."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gradvar.torch._functional import gradients_of, trainable
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
+_PROBE_POINTS = 64
 
 
 def as_mlp(module: nn.Module) -> MLP | None:
@@ -71,6 +73,21 @@ class ModuleKernels:
         self.shape = Shape((d, 1), "module", loss, sum(p.numel() for p in module.parameters()))
         self.backend = f"torch:{home.type}"
         self.shards = 1 << max(0, d - _BATCH_BITS)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What tells this module from another. Code has no stable digest, so it is measured."""
+        digest = hashlib.sha256()
+        for name, tensor in (*self._module.named_parameters(), *self._module.named_buffers()):
+            digest.update(
+                f"{name} {tensor.dtype} {[*tensor.shape]} {tensor.requires_grad}".encode()
+            )
+            values = tensor.detach().to_dense().cpu().contiguous()
+            digest.update(values.reshape(-1).view(torch.uint8).numpy().tobytes())
+        # Fixed for ever, unlike the stream of a random generator.
+        stream = hashlib.shake_128(b"probe").digest(8 * _PROBE_POINTS)
+        points = np.frombuffer(stream, "<u8")[:, None] >> np.uint64(64 - self.shape.d)
+        probe = float(self.terms(points, None).mean())
+        return {"network": digest.hexdigest(), "network probe": probe}
 
     def sweep(self, shard: int, shards: int, report: Report | None) -> NDArray[np.float64]:
         count = 2**self.shape.d // shards
