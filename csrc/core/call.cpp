@@ -30,8 +30,10 @@ Call::Call(const gradvar_context* context) : context_(checked_struct(context, "c
 
 Team Call::team(i64 tasks) const {
   const i64 threads = context_.threads ? context_.threads : default_threads();
-  return {static_cast<int>(greater(1LL, lesser(threads, tasks))), context_.progress,
-          context_.progress_user};
+  Team team{static_cast<int>(greater(1LL, lesser(threads, tasks))), context_.progress,
+            context_.progress_user};
+  if (reported_ >= 0) team.progress_from = team.progress_to = reported_;
+  return team;
 }
 
 void* Call::reserve_bytes(i64 bytes) {

@@ -33,6 +33,9 @@ class Call {
   // The threads for `tasks` independent tasks.
   Team team(i64 tasks) const;
 
+  // For an operation of many steps: from here on, the steps report this much of it as done.
+  void report_as(double fraction) { reported_ = fraction; }
+
   // NULL while the workspace is only being sized.
   template <class T>
   T* reserve(i64 count) {
@@ -85,6 +88,7 @@ class Call {
   const gradvar_context& context_;
   int multiprocessors_ = 0;
   bool ready_ = false;
+  double reported_ = -1;
   size_t reserved_ = 0, peak_ = 0;
   std::vector<Step> plan_;
 };

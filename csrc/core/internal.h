@@ -26,6 +26,16 @@ GRADVAR_API gradvar_status gradvar_internal_cpu(const char** isa, int32_t* threa
 // The instruction sets that this processor can run, best first; NULL past the last.
 GRADVAR_API const char* gradvar_internal_supported_isa(int32_t index);
 
+// add_gradients and add_spectrum of ops/parity/routes.h. Python checks their arguments.
+GRADVAR_API gradvar_status gradvar_internal_parity_gradients(const gradvar_parity_problem* problem,
+                                                             const uint64_t* points, int64_t count,
+                                                             const double* coefficients,
+                                                             int32_t labelled, double* sum,
+                                                             const gradvar_context* context);
+GRADVAR_API gradvar_status gradvar_internal_parity_spectrum(
+    const gradvar_parity_problem* problem, int32_t centred, void* factors, int64_t held,
+    int64_t batch, int64_t shard, int64_t shards, double* spectrum, const gradvar_context* context);
+
 // The native launcher's CUDA runtime, so that Python can use a GPU without CuPy.
 GRADVAR_API gradvar_status gradvar_internal_cuda_devices(int32_t* count);
 GRADVAR_API gradvar_status gradvar_internal_cuda_name(int32_t device, char* name, size_t capacity);

@@ -7,10 +7,12 @@
 #define GRADVAR_INLINE static __host__ __device__ __forceinline__
 #define GRADVAR_MEMCPY memcpy
 #define GRADVAR_SQRT sqrt
+#define GRADVAR_EXP exp
 #else
 #define GRADVAR_INLINE static inline __attribute__((always_inline))
 #define GRADVAR_MEMCPY __builtin_memcpy
 #define GRADVAR_SQRT __builtin_sqrt
+#define GRADVAR_EXP __builtin_exp
 #endif
 
 namespace gradvar {

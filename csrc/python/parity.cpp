@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include "core/internal.h"
 #include "python/invoke.h"
 
 namespace gradvar::python {
@@ -54,6 +55,27 @@ void bind_parity(py::module_& module) {
                invoke(device, progress, [&](const gradvar_context* context) {
                  return gradvar_parity_terms(&problem.view, points.as<uint64_t>(),
                                              points.shape.at(0), terms.as<double>(), context);
+               });
+             });
+
+  module.def(
+      "parity_gradients", [](const py::object& device, const Problem& problem, const Tensor& points,
+                             const Tensor& coefficients, bool labelled, const Tensor& sum) {
+        invoke(device, py::none(), [&](const gradvar_context* context) {
+          return gradvar_internal_parity_gradients(&problem.view, points.as<uint64_t>(),
+                                                   points.shape.at(0), coefficients.as<double>(),
+                                                   labelled, sum.as<double>(), context);
+        });
+      });
+
+  module.def("parity_spectrum",
+             [](const py::object& device, const Problem& problem, bool centred,
+                const Tensor& factors, int64_t batch, int64_t shard, int64_t shards,
+                const Tensor& spectrum, const py::object& progress) {
+               invoke(device, progress, [&](const gradvar_context* context) {
+                 return gradvar_internal_parity_spectrum(&problem.view, centred, factors.as<void>(),
+                                                         factors.shape.at(0), batch, shard, shards,
+                                                         spectrum.as<double>(), context);
                });
              });
 }

@@ -4,7 +4,9 @@ import importlib
 from types import ModuleType
 
 from gradvar import per_sample
+from gradvar.parity._gradient import parity_gradient
 from gradvar.parity._network import MLP
+from gradvar.parity._spectrum import parity_spectrum
 from gradvar.parity._variance import parity_variance
 from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics._moments import Moments
@@ -15,6 +17,8 @@ __all__ = [
     "Moments",
     "PerSampleGradients",
     "moments",
+    "parity_gradient",
+    "parity_spectrum",
     "parity_variance",
     "per_sample",
     "snr",

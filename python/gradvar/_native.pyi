@@ -65,6 +65,27 @@ def parity_variance(
 def parity_terms(
     device: Device, problem: ParityProblem, points: Tensor, terms: Tensor, progress: _Progress, /
 ) -> None: ...
+def parity_gradients(
+    device: Device,
+    problem: ParityProblem,
+    points: Tensor,
+    coefficients: Tensor,
+    labelled: bool,
+    total: Tensor,
+    /,
+) -> None: ...
+def parity_spectrum(
+    device: Device,
+    problem: ParityProblem,
+    centred: bool,
+    factors: Tensor,
+    batch: int,
+    shard: int,
+    shards: int,
+    spectrum: Tensor,
+    progress: _Progress,
+    /,
+) -> None: ...
 
 class Term:
     def __init__(

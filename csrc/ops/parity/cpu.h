@@ -3,7 +3,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/threads.h"
-#include "ops/parity/params.h"
+#include "ops/parity/spectrum_jobs.h"
 
 namespace gradvar {
 namespace parity {
@@ -64,6 +64,7 @@ struct LayersJob {
   int widest;
   const T* transposed[kMaxLayers];  // of the weights between hidden layers
   Sums* terms;                      // [point], for listed points
+  Tap tap;
 };
 
 template <class T>
@@ -85,5 +86,13 @@ GRADVAR_PER_ISA(template <class T>
                 parity::Sums evaluate_layers(const parity::LayersJob<T>& job,
                                              const parity::LayersScratch<T>& scratch, i64 begin,
                                              i64 end, const Worker& worker))
+
+// The jobs of spectrum_jobs.h, on runs first..last - 1 of run_length(d) points each.
+GRADVAR_PER_ISA(template <class T>
+                void mask_runs(const parity::MaskRows<T>& job, i64 first, i64 last))
+GRADVAR_PER_ISA(template <class T>
+                void product_runs(const parity::ProductRows<T>& job, i64 first, i64 last))
+GRADVAR_PER_ISA(template <class T>
+                void square_runs(const parity::AddSquares<T>& job, i64 first, i64 last))
 
 }  // namespace gradvar

@@ -19,7 +19,8 @@ class Tile {
   Tile(const LayersJob<T>& job, const LayersScratch<T>& scratch, const Worker& worker)
       : job_(job), net_(*job.network), scratch_(scratch), worker_(worker) {}
 
-  // Fills output and norm for the points from `first` on. False if the call was cancelled.
+  // Fills output and norm, or else the job's tap, for the points from `first` on. False if the call
+  // was cancelled.
   template <Activation Kind>
   bool evaluate(i64 first, double task_fraction) {
     task_fraction_ = task_fraction;
@@ -28,6 +29,8 @@ class Tile {
     T* values = scratch_.matrices;
     T* slopes = values + 2 * matrix;  // of each hidden layer in turn; they become its deltas
     const int varying = load_inputs(first, values);
+    const Tap& tap = job_.tap;
+    if (tap.stride) keep_inputs(0, first, values);
 
     for (int layer = 0; layer < last; ++layer) {
       const int units = net_.widths[layer + 1], depth = net_.widths[layer];
@@ -44,6 +47,7 @@ class Tile {
         return unit.value * unit.value;
       });
       values = next;
+      if (tap.stride) keep_inputs(layer + 1, first, values);
       slopes += static_cast<i64>(units) * kPoints;
     }
 
@@ -51,7 +55,17 @@ class Tile {
     column_sum(output, *biases(last), net_.widths[last],
                [=](i64 unit, i64 at) { return head[unit] * load(values + at); });
     for (int p = 0; p < kPoints; ++p) norm[p] = factors_[last][p];
+    T point_weights[kPoints];
+    if (tap.stride) {
+      for (int p = 0; p < kPoints; ++p) {
+        const i64 point = lesser(first + p, job_.points.count - 1);
+        point_weights[p] = static_cast<T>(weight_of(tap, net_.loss, job_.points, point, output[p]));
+      }
+      keep(tap.deltas, first_delta_row(net_, last), 1, first,
+           [&](i64, int p) { return load(point_weights + p); });
+    }
     for (int layer = last - 1; layer >= 0; --layer) {
+      if (tap.stride && tap.deltas.first >= first_delta_row(net_, layer + 1)) break;
       const int units = net_.widths[layer + 1], depth = net_.widths[layer + 2];
       const T* above = slopes;
       slopes -= static_cast<i64>(units) * kPoints;
@@ -69,6 +83,10 @@ class Tile {
         return delta * delta;
       });
       for (int p = 0; p < kPoints; ++p) norm[p] += deltas[p] * factors_[layer][p];
+      if (!tap.stride) continue;
+      keep(tap.deltas, first_delta_row(net_, layer), units, first, [&](i64 unit, int p) {
+        return load(slopes + unit * kPoints + p) * load(point_weights + p);
+      });
     }
     return true;
   }
@@ -79,12 +97,36 @@ class Tile {
   const T* weights(int layer) const { return static_cast<const T*>(net_.weights[layer]); }
   const T* biases(int layer) const { return static_cast<const T*>(net_.biases[layer]); }
 
+  // Writes value(unit, point) to row start + unit of a table, for the rows that the tap asks for.
+  template <class Value>
+  void keep(const Rows& rows, i64 start, i64 units, i64 first, Value value) const {
+    const i64 end = lesser(start + units, rows.first + rows.count),
+              left = job_.points.count - first;
+    for (i64 row = greater(start, rows.first); row < end; ++row) {
+      T* to = static_cast<T*>(rows.data) + (row - rows.first) * job_.tap.stride + first;
+      if (left >= kPoints) {
+        GRADVAR_UNROLL for (int p = 0; p < kPoints; p += kLanes<T>)
+            store(to + p, value(row - start, p));
+      } else {
+        for (int p = 0; p < left; ++p) to[p] = value(row - start, p - p % kLanes<T>)[p % kLanes<T>];
+      }
+    }
+  }
+
+  void keep_inputs(int layer, i64 first, const T* values) const {
+    const i64 start = first_input_row(net_, layer), width = net_.widths[layer];
+    keep(job_.tap.inputs, start, width, first,
+         [=](i64 unit, int p) { return load(values + unit * kPoints + p); });
+    keep(job_.tap.inputs, start + width, 1, first, [](i64, int) { return splat(T(1)); });
+  }
+
   // Returns how many coordinates the first product has to cover. Consecutive points differ only in
   // the lowest few, and the others are folded into the biases.
   int load_inputs(i64 first, T* inputs) {
     const int d = net_.widths[0];
     const Points& points = job_.points;
-    const bool fold = !points.listed && net_.layers > 1 && points.count >= kPoints;
+    const bool tapped = job_.tap.inputs.count > 0 && job_.tap.inputs.first < d;
+    const bool fold = !points.listed && net_.layers > 1 && points.count >= kPoints && !tapped;
     const int varying = fold ? __builtin_ctz(kPoints) : d;
     const u64 corner = points.first + first;
     const int shared_ones = fold ? __builtin_popcountll(corner) : 0;
@@ -190,6 +232,7 @@ Sums evaluate_layers(const LayersJob<T>& job, const LayersScratch<T>& scratch, i
     const double fraction = static_cast<double>(first - begin) / (end - begin);
     if (first % (16 * kLargestTile) == 0 && !keep_going(worker, fraction)) break;
     if (!evaluate(tile, net.activation, first, fraction)) break;
+    if (job.tap.stride) continue;
     Sums part{0, 0};
     for (int p = 0; p < lesser<i64>(kPoints, end - first); ++p) {
       const double signal = slope_squared(net.loss, tile.output[p]) * tile.norm[p];

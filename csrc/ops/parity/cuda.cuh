@@ -1,8 +1,11 @@
 // The parity kernels. Each block leaves one Sums, and parity_finish adds them in a fixed order.
 #pragma once
 
+#include "cuda/each.cuh"
 #include "ops/parity/cuda_layers.cuh"
 #include "ops/parity/cuda_sweep.cuh"
+#include "ops/parity/gradient_jobs.h"
+#include "ops/parity/spectrum_jobs.h"
 
 namespace gradvar::parity {
 
@@ -27,8 +30,18 @@ GRADVAR_KERNEL(parity_sweep_hinge_f32, SweepParameters, kThreads, 2, sweep<float
 GRADVAR_KERNEL(parity_sweep_hinge_f64, SweepParameters, kThreads, 1, sweep<double, true>)
 GRADVAR_KERNEL(parity_sweep_f32, SweepParameters, kThreads, 2, sweep<float, false>)
 GRADVAR_KERNEL(parity_sweep_f64, SweepParameters, kThreads, 2, sweep<double, false>)
-GRADVAR_KERNEL(parity_layers_f32, LayersParameters, kThreads, 2, evaluate_layers<float>)
-GRADVAR_KERNEL(parity_layers_f64, LayersParameters, kThreads, 1, evaluate_layers<double>)
+GRADVAR_KERNEL(parity_layers_f32, LayersParameters, kThreads, 2, evaluate_layers<float, false>)
+GRADVAR_KERNEL(parity_layers_f64, LayersParameters, kThreads, 1, evaluate_layers<double, false>)
+GRADVAR_KERNEL(parity_factors_f32, LayersParameters, kThreads, 1, evaluate_layers<float, true>)
+GRADVAR_KERNEL(parity_factors_f64, LayersParameters, kThreads, 1, evaluate_layers<double, true>)
 GRADVAR_KERNEL(parity_finish, FinishParameters, kThreads, 1, finish)
+GRADVAR_FOR_EACH(parity_add_parts_f32, AddParts<float>)
+GRADVAR_FOR_EACH(parity_add_parts_f64, AddParts<double>)
+GRADVAR_FOR_EACH(parity_mask_rows_f32, MaskRows<float>)
+GRADVAR_FOR_EACH(parity_mask_rows_f64, MaskRows<double>)
+GRADVAR_FOR_EACH(parity_product_rows_f32, ProductRows<float>)
+GRADVAR_FOR_EACH(parity_product_rows_f64, ProductRows<double>)
+GRADVAR_FOR_EACH(parity_add_squares_f32, AddSquares<float>)
+GRADVAR_FOR_EACH(parity_add_squares_f64, AddSquares<double>)
 
 }  // namespace gradvar::parity

@@ -90,7 +90,14 @@ GRADVAR_DEVICE double column_sum(LayersShared<T>& shared, int units, Term term) 
 
 GRADVAR_DEVICE double square(double value) { return value * value; }
 
+// Writes one value of a tap's table, if that row is asked for.
 template <class T>
+GRADVAR_DEVICE void keep(const Tap& tap, const Rows& rows, i64 row, i64 point, T value) {
+  if (row < rows.first || row >= rows.first + rows.count) return;
+  static_cast<T*>(rows.data)[(row - rows.first) * tap.stride + point] = value;
+}
+
+template <class T, bool Tapped>
 GRADVAR_DEVICE void evaluate_layers(const LayersParameters& job) {
   auto& shared = GRADVAR_SHARED(LayersShared<T>);
   const Network& net = job.network;
@@ -112,6 +119,15 @@ GRADVAR_DEVICE void evaluate_layers(const LayersParameters& job) {
                       const bool bit = inside && coordinate(job.points, d, index, i);
                       return square(values[at] = input_value(net.encoding, bit));
                     });
+    // A thread reads back only the values that it wrote in a column sum, so this needs no barrier.
+    const auto keep_inputs = [&](int layer) {
+      const i64 start = first_input_row(net, layer), width = net.widths[layer];
+      for (i64 unit = thread / kTilePoints; inside && unit <= width; unit += 2) {
+        const T value = unit < width ? values[unit * kTilePoints + point] : 1;
+        keep(job.tap, job.tap.inputs, start + unit, index, value);
+      }
+    };
+    if (Tapped) keep_inputs(0);
 
     for (int layer = 0; layer < last; ++layer) {
       if (owns_point) factors[layer * kTilePoints + point] = factor;
@@ -125,6 +141,7 @@ GRADVAR_DEVICE void evaluate_layers(const LayersParameters& job) {
                  return square(next[at]);
                });
       values = next;
+      if (Tapped) keep_inputs(layer + 1);
       slopes += static_cast<i64>(units) * kTilePoints;
     }
 
@@ -134,7 +151,14 @@ GRADVAR_DEVICE void evaluate_layers(const LayersParameters& job) {
                             return static_cast<double>(head[unit] * values[at]);
                           });
     double norm = factor;
+    T weight = 0;
+    if (Tapped && inside) {
+      weight = static_cast<T>(weight_of(job.tap, net.loss, job.points, index, output));
+      if (owns_point) keep(job.tap, job.tap.deltas, first_delta_row(net, last), index, weight);
+    }
     for (int layer = last - 1; layer >= 0; --layer) {
+      if (Tapped && job.tap.deltas.first >= first_delta_row(net, layer + 1)) break;
+      const i64 start = Tapped ? first_delta_row(net, layer) : 0;
       const int units = net.widths[layer + 1];
       const T* above = slopes;
       slopes -= static_cast<i64>(units) * kTilePoints;
@@ -145,19 +169,21 @@ GRADVAR_DEVICE void evaluate_layers(const LayersParameters& job) {
                        [&](i64 unit, int p, T sum) { slopes[unit * kTilePoints + p] *= sum; });
       }
       const double deltas = column_sum(shared, units, [&](int unit, i64 at) {
-        return square(top ? slopes[at] *= head[unit] : slopes[at]);
+        const T delta = top ? slopes[at] *= head[unit] : slopes[at];
+        if (Tapped && inside) keep(job.tap, job.tap.deltas, start + unit, index, delta * weight);
+        return square(delta);
       });
       if (owns_point) norm += deltas * factors[layer * kTilePoints + point];
     }
 
-    if (!owns_point || !inside) continue;
+    if (Tapped || !owns_point || !inside) continue;
     const double signal = slope_squared(net.loss, output) * norm;
     if (job.terms) job.terms[index] = {signal, norm};
     sums.norm += norm;
     if (job.points.first + index != 0) sums.signal += signal;
   }
 
-  if (job.terms) return;
+  if (Tapped || job.terms) return;
   sums = {block_sum(sums.signal, shared.scratch), block_sum(sums.norm, shared.scratch)};
   if (thread == 0) job.partial[blockIdx.x] = sums;
 }

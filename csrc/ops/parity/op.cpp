@@ -1,6 +1,7 @@
 // The exported parity operations: check the arguments, then pick a route.
 #include <cmath>
 
+#include "core/internal.h"
 #include "ops/parity/routes.h"
 
 namespace gradvar::parity {
@@ -51,13 +52,8 @@ Network checked_network(const gradvar_parity_problem* pointer) {
 }
 
 template <class T>
-void evaluate(Call& call, const Network& net, const Points& points, const Output& output) {
-  (call.on_gpu() ? plan_layers<T> : run_layers<T>)(call, net, points, output);
-}
-
-template <class T>
 void sweep(Call& call, const Network& net, Subcube cube, const Output& output) {
-  if (net.layers == 2 && net.activation == Activation::kRelu) {
+  if (is_one_relu_layer(net)) {
     (call.on_gpu() ? plan_relu<T> : run_relu<T>)(call, net, cube, output);
   } else {
     evaluate<T>(call, net, {nullptr, cube.corner, 1LL << cube.bits}, output);
@@ -101,5 +97,32 @@ gradvar_status gradvar_parity_terms(const gradvar_parity_problem* problem, const
     const Output output{nullptr, 1, reinterpret_cast<Sums*>(checked_pointer(terms, "terms"))};
     (problem->dtype == GRADVAR_FLOAT32 ? evaluate<float> : evaluate<double>)(call, net, listed,
                                                                              output);
+  });
+}
+
+gradvar_status gradvar_internal_parity_gradients(const gradvar_parity_problem* problem,
+                                                 const uint64_t* points, int64_t count,
+                                                 const double* coefficients, int32_t labelled,
+                                                 double* sum, const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const Network net = checked_network(problem);
+    GRADVAR_REQUIRE(count >= 1 && (count & (count - 1)) == 0,
+                    "count is %lld; it must be a power of two", i64{count});
+    const Points listed{reinterpret_cast<const u64*>(points), 0, count};
+    const Tap weighing{0, {}, {}, coefficients, 1, labelled != 0, false};
+    (problem->dtype == GRADVAR_FLOAT32 ? add_gradients<float>
+                                       : add_gradients<double>)(call, net, listed, weighing, sum);
+  });
+}
+
+gradvar_status gradvar_internal_parity_spectrum(const gradvar_parity_problem* problem,
+                                                int32_t centred, void* factors, int64_t held,
+                                                int64_t batch, int64_t shard, int64_t shards,
+                                                double* spectrum, const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    (problem->dtype == GRADVAR_FLOAT32
+         ? add_spectrum<float>
+         : add_spectrum<double>)(call, checked_network(problem),
+                                 {centred != 0, factors, held, batch, shard, shards}, spectrum);
   });
 }

@@ -62,6 +62,50 @@ GRADVAR_INLINE double slope_squared(Loss loss, double p) {
   return (p > -1 && p < 1 ? 1 : 0.25) + 0 * p;
 }
 
+// l'(p, label). An output that overflowed gives NaN, as above.
+GRADVAR_INLINE double loss_slope(Loss loss, double p, double label) {
+  if (loss == Loss::kSquare) return p - label;
+  if (loss == Loss::kLogistic) return -label / (1 + GRADVAR_EXP(label * p)) + 0 * p;
+  return (label * p < 1 ? -label : 0) + 0 * p;
+}
+
+// Rows first..first + count - 1 of a table with one column per point.
+struct Rows {
+  i64 first, count;
+  void* data;
+};
+
+// Asks the blocked path for the two factors of the gradient instead of its norm. The table of
+// inputs has each layer's inputs and then a row of ones, for its biases. The table of deltas has
+// each layer's units, times the point's weight: scale * l'(p, label) if `labelled`, and otherwise
+// scale * b * coefficient.
+struct Tap {
+  i64 stride;  // of both tables; 0 if no tap is asked for
+  Rows inputs, deltas;
+  const double* coefficients;  // [point], the labels if `labelled`; null stands for ones
+  double scale;
+  bool labelled, skip_origin;
+};
+
+GRADVAR_INLINE double weight_of(const Tap& tap, Loss loss, const Points& points, i64 point,
+                                double p) {
+  if (tap.skip_origin && points.first + point == 0) return 0 * p;
+  const double given = tap.coefficients ? tap.coefficients[point] : 1;
+  if (tap.labelled) return tap.scale * loss_slope(loss, p, given);
+  return tap.scale * (0 * p - GRADVAR_SQRT(slope_squared(loss, p))) * given;
+}
+
+// Where a layer starts in the table of inputs, and in the table of deltas.
+GRADVAR_INLINE i64 first_input_row(const Network& net, int layer) {
+  i64 row = 0;
+  for (int below = 0; below < layer; ++below) row += net.widths[below] + 1;
+  return row;
+}
+
+GRADVAR_INLINE i64 first_delta_row(const Network& net, int layer) {
+  return first_input_row(net, layer + 1) - net.widths[0] - 1 - layer;
+}
+
 // What coordinates from..to - 1 of the point `index` add to a unit with these weights.
 template <class T>
 GRADVAR_INLINE double partial_input(const T* weights, Encoding encoding, u64 index, int from,
@@ -112,6 +156,7 @@ struct LayersParameters {
   double* factors;  // [block][layer][kTilePoints]: |input of the layer|^2 + 1
   Sums* terms;      // [point], for listed points
   Sums* partial;    // [block], otherwise
+  Tap tap;
 };
 
 template <class T>

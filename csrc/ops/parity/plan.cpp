@@ -51,10 +51,13 @@ void plan_layers(Call& call, const Network& net, const Points& points, const Out
                              call.reserve<T>(blocks * per_block),
                              call.reserve<double>(blocks * net.layers * kTilePoints),
                              output.terms,
-                             call.reserve<Sums>(blocks)};
+                             call.reserve<Sums>(blocks),
+                             output.tap};
   if (!call.ready()) return;
-  call.launch(kernel<T>("parity_layers", sizeof(LayersShared<T>)), blocks, job);
-  if (!output.terms) finish(call, job.partial, blocks, output);
+  call.launch(
+      kernel<T>(output.tap.stride ? "parity_factors" : "parity_layers", sizeof(LayersShared<T>)),
+      blocks, job);
+  if (output.result) finish(call, job.partial, blocks, output);
 }
 
 template void plan_relu<float>(Call&, const Network&, Subcube, const Output&);

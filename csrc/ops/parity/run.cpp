@@ -84,7 +84,7 @@ void run_layers(Call& call, const Network& net, const Points& points, const Outp
   const i64 tasks = ceil_div(points.count, per_task);
   const Team team = call.team(tasks);
   const LayerSizes sizes(net);
-  LayersJob<T> job{&net, points, sizes.widest, {}, output.terms};
+  LayersJob<T> job{&net, points, sizes.widest, {}, output.terms, output.tap};
   T* transposed[kMaxLayers] = {};
   for (int layer = 1; layer + 1 < net.layers; ++layer) {
     job.transposed[layer] = transposed[layer] =
@@ -110,7 +110,7 @@ void run_layers(Call& call, const Network& net, const Points& points, const Outp
     partial[task] = kernel(job, {own(matrices, worker), own(biases, worker)}, task * per_task,
                            std::min(points.count, (task + 1) * per_task), worker);
   });
-  if (output.terms) return;
+  if (!output.result) return;
   Sums sums{0, 0};
   for (i64 task = 0; task < tasks; ++task) {
     sums = {sums.signal + partial[task].signal, sums.norm + partial[task].norm};

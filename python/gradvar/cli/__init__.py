@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -32,12 +33,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+
+    def say(message: object, *_: object) -> None:
+        print(f"gradvar {options.command}: {' '.join(str(message).split())}", file=sys.stderr)
+
     try:
-        options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = say  # type: ignore[assignment]
+            options.run(options)
     except KeyboardInterrupt:
         print("gradvar: interrupted", file=sys.stderr)
         return _INTERRUPTED
     except _USER_ERRORS as error:
-        print(f"gradvar {options.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        say(error)
         return 1
     return 0

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import gradvar
 from gradvar._checks import whole_number
 from gradvar._plotting import new_figure
+from gradvar.cli import _spectrum
 from gradvar.cli._cluster import checkpoint_for, dask_client
 from gradvar.parity._problem import ENCODINGS, LOSSES
 from gradvar.parity._result import ParityVariance
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("d", type=int, nargs="+", metavar="D", help="input bits; the network has 10 D ReLU units")
     add("--loss", choices=LOSSES, default="hinge")
     add("--encoding", choices=ENCODINGS, default="binary", help="inputs 0 and 1, or 1 and -1")
+    add("--degree", type=int, metavar="K", help="only the parities of exactly K bits")
+    add("--spectrum", action="store_true", help="give the signal of each degree instead")
     add("--method", choices=METHODS, default="auto")
     add("--samples", type=int, help="points for a sampled run (default: enough for 0.1%% error)")
     add("--seed", type=int, default=0, help="for the network and the sampled points")
@@ -42,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
     add("--json", action="store_true", help="print a JSON list instead of a table")
-    add("--plot", type=Path, metavar="FILE", help="also draw the variance and the bound against d")
+    add("--plot", type=Path, metavar="FILE", help="also draw the results")
 
 
 def _power_of_two(log2: float) -> str:
@@ -52,10 +55,18 @@ def _power_of_two(log2: float) -> str:
     return f"{digits}e{int(exponent) + int(carry):+03d}"
 
 
+def _finite_or_null(result: ParityVariance) -> dict[str, object]:
+    """JSON has no infinity or NaN, which is the logarithm of a degree's variance of 0 or less."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in vars(result).items()
+    }
+
+
 def _row(d: int, result: ParityVariance) -> str:
     return _ROW.format(
         d,
-        _power_of_two(result.log2),
+        _power_of_two(result.log2) if math.isfinite(result.log2) else f"{result:.6e}",
         _power_of_two(result.log2_bound),
         f"{result.log2:.4f}",
         result.method,
@@ -64,13 +75,16 @@ def _row(d: int, result: ParityVariance) -> str:
     )
 
 
-def _draw(figure: "Figure", results: Sequence[tuple[int, ParityVariance]], loss: str) -> None:
+def _draw(
+    figure: "Figure", results: Sequence[tuple[int, ParityVariance]], options: argparse.Namespace
+) -> None:
     sizes, values = zip(*sorted(results), strict=True)
     axes = figure.subplots()
     axes.plot(sizes, [value.log2_bound for value in values], "s--", label="bound $G(w)^2/|H|$")
     axes.plot(sizes, [value.log2 for value in values], "o-", label="variance")
     axes.set(xlabel="input bits $d$", ylabel=r"$\log_2$ of the value")
-    axes.set_title(f"Variance of the gradient over parities, {loss} loss")
+    targets = "parities" if options.degree is None else f"parities of {options.degree} bits"
+    axes.set_title(f"Variance of the gradient over {targets}, {options.loss} loss")
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     axes.legend()
@@ -80,7 +94,9 @@ def run(options: argparse.Namespace) -> None:
     for d in options.d:
         whole_number(d, "d", 1)
     figure = new_figure(options.plot) if options.plot else None
-    passed = ("loss", "encoding", "method", "samples", "seed", "device", "progress")
+    if options.spectrum:
+        return _spectrum.run(options, figure)
+    passed = ("loss", "encoding", "degree", "method", "samples", "seed", "device", "progress")
     settings = {name: getattr(options, name) for name in passed}
     results: list[tuple[int, ParityVariance]] = []
     with dask_client(options.scheduler) as executor:
@@ -93,7 +109,11 @@ def run(options: argparse.Namespace) -> None:
                 print(*([] if results else [_HEADER]), _row(d, result), sep="\n", flush=True)
             results.append((d, result))
     if options.json:
-        print(json.dumps([{"d": d, "variance": v, **vars(v)} for d, v in results], indent=2))
+        print(
+            json.dumps(
+                [{"d": d, "variance": v, **_finite_or_null(v)} for d, v in results], indent=2
+            )
+        )
     if figure:
-        _draw(figure, results, options.loss)
+        _draw(figure, results, options)
         figure.savefig(options.plot)

@@ -1,6 +1,7 @@
 """A network with a loss and an encoding, and its kernels on a device."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol
@@ -9,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradvar import _native
-from gradvar._backend.devices import Cpu, Device
-from gradvar._progress import Report
+from gradvar._backend.devices import Cpu, Device, require_room
+from gradvar._backend.results import Result
+from gradvar._progress import Report, part_of
 from gradvar.parity._network import ACTIVATIONS, Snapshot
+from gradvar.per_sample._gradients import ARRAY
 
 # In the order of gradvar.h.
 LOSSES = ("hinge", "square", "logistic")
@@ -22,6 +25,14 @@ ENCODINGS = ("binary", "sign")
 # even on a small card; float64 runs up to 64 times slower on those.
 _CPU_SHARD_WORK = 37
 _GPU_SHARD_WORK = {4: 36, 8: 32}
+
+# A spectrum holds rows of 2^d values: at least this many, or as many as fit in these bytes.
+_LEAST_HELD_ROWS = 8
+_HELD_BYTES = 2**28
+_BATCH_VALUES = {"cpu": 2**20, "cuda": 2**22}  # transformed at once; they should stay in cache
+
+# Rows of packed bits, a power of two of them, and one coefficient each.
+WeightedPoints = tuple[NDArray[np.uint64], NDArray[np.float64]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,25 @@ class Shape:
     def work_per_listed_point(self) -> int:
         return self.d * (self.widths[1] + 32) + self.work_per_swept_point
 
+    @property
+    def parameters(self) -> int:
+        return self.module_parameters or sum((a + 1) * b for a, b in pairwise(self.widths))
+
+    @property
+    def work_per_gradient_point(self) -> int:
+        return 3 * self.parameters + 4096
+
+    @property
+    def work_per_spectrum_point(self) -> int:
+        if self.module_parameters:
+            passes = math.ceil(self.parameters / self.most_held_rows(8))
+            return 64 * self.parameters + passes * self.work_per_swept_point
+        later = 0 if self.one_relu_layer else self.parameters - (self.d + 1) * self.widths[1]
+        return 64 * max(self.widths[1] + later, 64)
+
+    def most_held_rows(self, itemsize: int) -> int:
+        return max(_LEAST_HELD_ROWS, _HELD_BYTES // itemsize >> self.d)
+
 
 def cpu_shard_count(log2_work: float) -> int:
     """Into how many shards a CPU cuts this much work: a power of two."""
@@ -78,15 +108,23 @@ class Problem:
 
 
 class Evaluator(Protocol):
-    """What the exact and the sampled method need of a network."""
+    """What the parity functions need of a network. `Kernels` says what each method does."""
 
     shape: Shape
+    device: Device
     backend: str
+    epsilon: float  # of the network's arithmetic
     shards: int  # how many an exact run is cut into
 
     def sweep(self, shard: int, shards: int, report: Report | None) -> NDArray[np.float64]: ...
 
     def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]: ...
+
+    def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]: ...
+
+    def by_parameter(self, gradient: NDArray[np.float64]) -> list[NDArray[np.float64]]: ...
+
+    def spectrum(self, centred: bool, library: str, report: Report) -> Any: ...
 
 
 class Kernels:
@@ -96,6 +134,7 @@ class Kernels:
         self.device = device
         self._dtype = problem.net.weights[0].dtype
         self.shape, self.backend = problem.shape, device.backend
+        self.epsilon = float(np.finfo(self._dtype).eps)
         on_cpu = isinstance(device, Cpu)
         shard_work = _CPU_SHARD_WORK if on_cpu else _GPU_SHARD_WORK[self._dtype.itemsize]
         excess = self.shape.d + math.ceil(math.log2(self.shape.work_per_swept_point)) - shard_work
@@ -121,6 +160,54 @@ class Kernels:
         result = self.device.empty((len(points), 2), "float64")
         _native.parity_terms(self.device, self._native, self.device.upload(points), result, report)
         return self._finite(result)
+
+    def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]:
+        """The flat sum of g times l'(p, coefficient) if `labelled`, else times b coefficient."""
+        upload = self.device.upload
+        total = upload(np.zeros(self.shape.parameters))
+        for points, coefficients in chunks:
+            _native.parity_gradients(
+                self.device, self._native, upload(points), upload(coefficients), labelled, total
+            )
+        return self._finite(total)
+
+    def by_parameter(self, gradient: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+        parts = []
+        for inputs, units in pairwise(self.shape.widths):
+            layer, gradient = np.split(gradient, [units * (inputs + 1)])
+            matrix = layer.reshape(units, inputs + 1)
+            parts += [matrix[:, :-1].copy(), matrix[:, -1].copy()]
+        return parts
+
+    def spectrum(self, centred: bool, library: str, report: Report) -> Any:
+        """|E_x parity_v(x) b g|^2 for every v. Leaving the origin out centres it."""
+        shape, device, itemsize = self.shape, self.device, self._dtype.itemsize
+        on_cpu = isinstance(device, Cpu)
+        useful = max([shape.widths[1], *(a + b + 1 for a, b in pairwise(shape.widths[1:]))])
+        held = 1 if shape.one_relu_layer else min(useful, shape.most_held_rows(itemsize))
+        batch = max(1, min(shape.parameters, _BATCH_VALUES["cpu" if on_cpu else "cuda"] >> shape.d))
+        if on_cpu or library == "numpy":
+            per_point = 8 + (itemsize * (held + batch) if on_cpu else 0)
+            require_room(per_point << shape.d, f"the spectrum at d={shape.d}")
+        result = Result(library, device, (1 << shape.d,), "float64")
+        factors = device.empty((held, 1 << shape.d), self._dtype.name)
+        work = shape.work_per_spectrum_point << shape.d
+        shards = 1 if on_cpu else max(1, work >> _GPU_SHARD_WORK[itemsize])
+        for shard in range(shards):
+            step = part_of(report, shard / shards, 1 / shards)
+            _native.parity_spectrum(
+                device, self._native, centred, factors, batch, shard, shards, result.tensor, step
+            )
+            if not isinstance(device, Cpu):
+                device.wait()
+                step(1)
+        # Any entry that is not finite spoils one of these sums, which are quick to fetch.
+        width = 1 << min(shape.d, 12)
+        entries = _native.Term(ARRAY, None, result.tensor.part(0, ((1 << shape.d) // width, width)))
+        sums = device.empty((width,), "float64")
+        _native.weighted_sum(device, [entries], None, sums)
+        self._finite(sums)
+        return result.finish()
 
     def _finite(self, result: _native.Tensor) -> NDArray[Any]:
         values = self.device.download(result)

@@ -1,22 +1,29 @@
 """PyTorch modules as the `net` of the parity functions."""
 
 import hashlib
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
-from gradvar._backend.devices import Device
+from gradvar import fwht
+from gradvar._backend import arrays
+from gradvar._backend.devices import Device, require_room
 from gradvar._progress import Report
 from gradvar.parity._network import MLP
-from gradvar.parity._problem import Shape
+from gradvar.parity._problem import Shape, WeightedPoints
+from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics._reductions import squared_norms
 from gradvar.torch._functional import gradients_of, trainable
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
+_BATCH = 2**_BATCH_BITS
+_MATERIALIZED_VALUES = 2**25
 _PROBE_POINTS = 64
 
 
@@ -48,7 +55,7 @@ def as_mlp(module: nn.Module) -> MLP | None:
 
 
 class ModuleKernels:
-    """The counterpart of `Kernels` for any other module, through its per-sample squared norms."""
+    """The counterpart of `Kernels` for any other module, through its per-sample gradients."""
 
     def __init__(
         self, module: nn.Module, d: int, loss: str, encoding: str, device: Device | None
@@ -71,6 +78,8 @@ class ModuleKernels:
                     f"net's {name} is random or mixes points in training mode; call net.eval()"
                 )
         self.shape = Shape((d, 1), "module", loss, sum(p.numel() for p in module.parameters()))
+        self.device = arrays.describe(self._like, "net").device
+        self.epsilon = torch.finfo(self._like.dtype).eps
         self.backend = f"torch:{home.type}"
         self.shards = 1 << max(0, d - _BATCH_BITS)
 
@@ -98,38 +107,109 @@ class ModuleKernels:
 
     def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]:
         parts = []
-        for first in range(0, len(points), 2**_BATCH_BITS):
-            parts.append(self._batch_terms(points[first : first + 2**_BATCH_BITS]))
+        for first in range(0, len(points), _BATCH):
+            parts.append(self._batch_terms(points[first : first + _BATCH]))
             if report:
                 report(first / len(points))
         return np.concatenate(parts)
 
+    def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]:
+        parameters = list(self._parameters.values())
+        total = self._like.new_zeros(self.shape.parameters, dtype=torch.float64)
+        pieces = total.split([parameter.numel() for parameter in parameters])
+        for points, coefficients in chunks:
+            for first in range(0, len(points), _BATCH):
+                scores = self._scores(points[first : first + _BATCH])
+                given = torch.from_numpy(coefficients[first : first + _BATCH]).to(total)
+                weights = self._slopes(scores, given) if labelled else self._b(scores) * given
+                sums = torch.autograd.grad(
+                    scores, parameters, weights.to(scores), allow_unused=True
+                )
+                for piece, part in zip(pieces, sums, strict=True):
+                    if part is not None:
+                        piece += part.to_dense().reshape(-1)
+        return _finite(total).cpu().numpy()
+
+    def by_parameter(self, gradient: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+        parameters = self._parameters.values()
+        parts = np.split(gradient, np.cumsum([parameter.numel() for parameter in parameters])[:-1])
+        return [part.reshape(p.shape) for part, p in zip(parts, parameters, strict=True)]
+
+    def spectrum(self, centred: bool, library: str, report: Report) -> Any:
+        """One transform per parameter, and one pass over the cube for each block of them."""
+        d, parameters = self.shape.d, self.shape.parameters
+        dtype = torch.promote_types(self._like.dtype, torch.float32)
+        held = min(parameters, self.shape.most_held_rows(dtype.itemsize))
+        if self._like.is_cpu:
+            require_room(16 + held * dtype.itemsize << d, f"the spectrum at d={d}")
+        largest = max(parameter.numel() for parameter in self._parameters.values())
+        batch = max(1, min(_BATCH, _MATERIALIZED_VALUES // largest))
+        total = self._like.new_zeros(2**d, dtype=torch.float64)
+        room = self._like.new_empty(held << d, dtype=dtype)
+        for start in range(0, parameters, held):
+            columns = min(held, parameters - start)
+            table = room[: columns << d].view(2**d, columns)
+            for first in range(0, 2**d, batch):
+                self._tabulate(table[first : first + batch], first, start)
+                report((start + columns * first / 2**d) / parameters)
+            if centred:
+                table[0] = 0
+            total += squared_norms(fwht(table, axis=0, norm="forward", out=table))
+        return _finite(total) if library == "torch" else _finite(total).cpu().numpy()
+
+    def _tabulate(self, table: Tensor, first_point: int, first_parameter: int) -> None:
+        """Fills a block of the matrix b g, whose rows are points and columns parameters."""
+        points = np.arange(first_point, first_point + len(table), dtype=np.uint64)[:, None]
+        scores = self._scores(points)
+        offset = -first_parameter
+        for gradients in self._gradients(scores).values():
+            size = math.prod(gradients.shape[1:])
+            start, stop = max(offset, 0), min(offset + size, table.shape[1])
+            if start < stop:
+                values = gradients.materialize().reshape(len(table), size)
+                table[:, start:stop] = values[:, start - offset : stop - offset]
+            offset += size
+        table *= self._b(scores)[:, None]
+
     def _batch_terms(self, points: NDArray[np.uint64]) -> NDArray[np.float64]:
-        d, loss = self.shape.d, self.shape.loss
+        scores = self._scores(points)
+        norms = _finite(squared_norms(self._gradients(scores)))
+        return torch.stack([self._b(scores).square() * norms, norms], dim=1).cpu().numpy()
+
+    @torch.enable_grad()
+    def _scores(self, points: NDArray[np.uint64]) -> Tensor:
+        d = self.shape.d
         bits = np.unpackbits(points.view(np.uint8), axis=1, count=d, bitorder="little")
         inputs = torch.from_numpy(bits).to(self._like)
-        with torch.enable_grad():
-            try:
-                scores = self._module(1 - 2 * inputs if self._encoding == "sign" else inputs)
-            except RuntimeError as error:
-                raise ValueError(
-                    f"net fails on inputs of shape (N, d) with d={d}: {error}"
-                ) from error
-            if not isinstance(scores, torch.Tensor) or scores.numel() != len(points):
-                raise ValueError(
-                    f"net must map (N, {d}) to one score each, of shape (N,) or (N, 1)"
-                )
-            norms = squared_norms(gradients_of(scores.reshape(-1), self._parameters, self._probes))
-        outputs, norms = scores.detach().reshape(-1).double().cpu().numpy(), norms.cpu().numpy()
-        if not np.isfinite(outputs + norms).all():
-            raise OverflowError(
-                "net's output or gradient is not finite; use float64, or scale it down"
-            )
-        slopes = (
-            np.where(abs(outputs) < 1, 1, 0.25)
-            if loss == "hinge"
-            else 1
-            if loss == "square"
-            else 0.25
-        )
-        return np.stack([slopes * norms, norms], axis=1)
+        try:
+            scores = self._module(1 - 2 * inputs if self._encoding == "sign" else inputs)
+        except RuntimeError as error:
+            raise ValueError(f"net fails on inputs of shape (N, d) with d={d}: {error}") from error
+        if not isinstance(scores, Tensor) or scores.numel() != len(points):
+            raise ValueError(f"net must map (N, {d}) to one score each, of shape (N,) or (N, 1)")
+        return _finite(scores).reshape(-1)
+
+    @torch.enable_grad()
+    def _gradients(self, scores: Tensor) -> dict[str, PerSampleGradients]:
+        return gradients_of(scores, self._parameters, self._probes)
+
+    def _slopes(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """The loss's derivative in the score."""
+        outputs = scores.detach().double()
+        if self.shape.loss == "square":
+            return outputs - labels
+        margins = labels * outputs
+        return -labels * (margins < 1 if self.shape.loss == "hinge" else (-margins).sigmoid())
+
+    def _b(self, scores: Tensor) -> Tensor:
+        """Half the difference between the two labels' slopes."""
+        outputs = scores.detach().double()
+        if self.shape.loss == "hinge":
+            return -0.5 - 0.5 * (outputs.abs() < 1).double()
+        return torch.full_like(outputs, -1 if self.shape.loss == "square" else -0.5)
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not bool(values.isfinite().all()):
+        raise OverflowError("net's output or gradient is not finite; use float64, or scale it down")
+    return values
