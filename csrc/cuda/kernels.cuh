@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/form/cuda.cuh"
+#include "ops/fwht/cuda.cuh"
 #include "ops/gradients/cuda.cuh"
 #include "ops/parity/cuda.cuh"
 #include "ops/reduce/cuda.cuh"
