@@ -1,6 +1,7 @@
 import json
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 
 import gradvar
@@ -29,6 +30,36 @@ def test_json_and_plot(capsys, tmp_path):
     assert (tmp_path / "v.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_spectrum_by_degree(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    main(["parity", "17", "--spectrum", "--json", "--plot", str(tmp_path / "s.png")])
+    rows = json.loads(capsys.readouterr().out)
+    spectrum = gradvar.parity_spectrum(17)
+    degrees = np.bitwise_count(np.arange(2**17))
+    expected = [spectrum[degrees == k].mean() for k in range(18)]
+    assert [row["signal"] for row in rows] == pytest.approx(expected, rel=1e-9)
+    assert sum(row["share"] for row in rows) == pytest.approx(1)
+    assert (tmp_path / "s.png").read_bytes().startswith(b"\x89PNG")
+    main(["parity", "4", "--spectrum"])
+    table = capsys.readouterr().out.splitlines()
+    assert [line.split()[2] for line in table] == ["targets", "1", "4", "6", "4", "1"]
+
+
+def test_a_degree_without_variance_is_valid_json(capsys):
+    main(["parity", "3", "4", "--degree", "3", "--json"])
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["log2"] for row in rows] == [None, gradvar.parity_variance(4, degree=3).log2]
+    main(["parity", "3", "--degree", "3"])
+    assert float(capsys.readouterr().out.splitlines()[1].split()[1]) == 0
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_line(capsys):
+    assert main(["parity", "40", "--degree", "20", "--samples", "1024"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("gradvar parity: the variance over degree=20")
+
+
 def test_info(capsys, monkeypatch):
     monkeypatch.setenv("GRADVAR_ISA", "baseline")
     monkeypatch.setenv("GRADVAR_NUM_THREADS", "5")
@@ -48,6 +79,10 @@ def test_info(capsys, monkeypatch):
         ("parity -4", "d must be at least 1"),
         ("parity 2.5", "invalid int"),
         ("parity 80 --method exact", "sampled"),
+        ("parity 31 --spectrum", "d=30"),
+        ("parity 5 --spectrum --degree 2", "--degree has no use"),
+        ("parity 5 --spectrum --method sampled", "always exact"),
+        ("parity 5 --degree 6", "at most 5"),
         ("parity 5 --loss mse", "hinge"),
         ("parity 5 --device cuda:99", "cuda:99"),
         ("parity 5 --plot figure.docx", ".png"),

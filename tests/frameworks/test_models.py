@@ -270,6 +270,25 @@ def test_modules_in_parity_variance():
     assert gradvar.parity_variance(3, linear(3, 1, bias=False), loss="square") == 12 / 64
 
 
+@pytest.mark.parametrize("loss", ["hinge", "square", "logistic"])
+def test_modules_in_the_other_parity_functions(loss, monkeypatch):
+    monkeypatch.setattr(gradvar.parity._problem, "_HELD_BYTES", 20 * 8 << 11)  # several passes
+    plain = nn.Sequential(linear(11, 4), nn.Tanh(), linear(4, 1)).double()
+    with torch.no_grad():
+        plain[2].weight *= 6
+    wrapped = Model(lambda s, x: s.net(x)[:, 0], net=plain)
+    sampled = {"method": "sampled", "samples": 4096}
+    for compute in (
+        lambda net: gradvar.parity_spectrum(11, net, loss=loss),
+        lambda net: gradvar.parity_gradient(11, [2, 10], net, loss=loss, encoding="sign"),
+        lambda net: float(gradvar.parity_variance(11, net, loss=loss, degree=2)),
+        lambda net: float(gradvar.parity_variance(11, net, loss=loss, degree=1, **sampled)),
+    ):
+        with torch.no_grad():
+            torch.testing.assert_close(compute(wrapped), compute(plain), rtol=1e-10, atol=1e-14)
+    assert all(p.grad is None for p in plain.parameters())
+
+
 @pytest.mark.parametrize(
     ("net", "message"),
     [

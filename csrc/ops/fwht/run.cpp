@@ -7,7 +7,8 @@ namespace gradvar::fwht {
 
 template <class T>
 void transform_rows(Call& call, T* data, i64 rows, int bits) {
-  for (int bit = 0; bit < bits; ++bit) for_each(call, Level<T>{data, 1LL << bit}, rows << (bits - 1));
+  for (int bit = 0; bit < bits; ++bit)
+    for_each(call, Level<T>{data, 1LL << bit}, rows << (bits - 1));
 }
 
 template void transform_rows(Call&, float*, i64, int);

@@ -92,8 +92,8 @@ def _subcubes(
 ) -> Iterator[WeightedPoints]:
     """`count` uniform points with the target's labels, in whole subcubes over its coordinates.
 
-    Over such a subcube, the part of phi that does not involve all those coordinates cancels exactly.
-    That part is most of the noise of independent points.
+    The part of phi that does not involve all those coordinates cancels over such a subcube, and it
+    is most of the noise of independent points.
     """
     words = -(-shape.d // 64)
     size = min(count, 1 << chunk_bits(shape), 1 << max(7, (_BATCH_WORDS // words).bit_length() - 1))

@@ -82,6 +82,21 @@ def variance_and_bound(
     return float(per_target.var(axis=0).sum()), float(np.square(gradients).sum() / len(bits) ** 2)
 
 
+def spectrum(
+    weights: Sequence[Any], biases: Sequence[Any], activation: str, loss: str, encoding: str
+) -> Array:
+    per_target = target_gradients(weights, biases, activation, loss, encoding)
+    return np.asarray(np.square(per_target - per_target.mean(axis=0)).sum(axis=1))
+
+
+def degree_variance(
+    weights: Sequence[Any], biases: Sequence[Any], activation: str, loss: str, encoding: str, k: int
+) -> float:
+    per_target = target_gradients(weights, biases, activation, loss, encoding)
+    members = cube(np.shape(weights[0])[1]).sum(axis=1) == k
+    return float(per_target[members].var(axis=0).sum())
+
+
 def terms(
     weights: Sequence[Any],
     biases: Sequence[Any],
