@@ -39,7 +39,7 @@ def _draw(figure: "Figure", spectra: list[list[dict[str, Any]]], loss: str) -> N
         (line,) = axes.semilogy([row["signal"] for row in rows], "o-", label=f"$d = {d}$")
         variance = sum(row["signal"] * row["targets"] for row in rows) / 2**d
         axes.axhline(
-            variance, color=line.get_color(), linestyle=":", label="its mean, the variance"
+            variance, color=line.get_color(), linestyle=":", label=f"variance at $d = {d}$"
         )
     axes.set_xlabel("degree: bits in the parity $v$")
     axes.set_ylabel(r"mean of $\|\nabla F_v - \mathrm{E}_{v'} \nabla F_{v'}\|^2$")

@@ -37,7 +37,8 @@ def mean_by_degree(spectrum: NDArray[np.float64]) -> NDArray[np.float64]:
     sums = np.zeros(d + 1)
     for high, chunk in enumerate(spectrum.reshape(-1, 1 << low)):
         sums[high.bit_count() :][: low + 1] += np.bincount(low_degrees, chunk)
-    return sums / np.array([math.comb(d, k) for k in range(d + 1)])
+    sums /= [math.comb(d, k) for k in range(d + 1)]
+    return sums
 
 
 def parity_spectrum(

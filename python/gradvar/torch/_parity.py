@@ -116,7 +116,7 @@ class ModuleKernels:
     def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]:
         parameters = list(self._parameters.values())
         total = self._like.new_zeros(self.shape.parameters, dtype=torch.float64)
-        pieces = total.split([parameter.numel() for parameter in parameters])
+        pieces = torch.split(total, [parameter.numel() for parameter in parameters])
         for points, coefficients in chunks:
             for first in range(0, len(points), _BATCH):
                 scores = self._scores(points[first : first + _BATCH])
