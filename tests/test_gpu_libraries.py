@@ -7,6 +7,7 @@ import pytest
 
 import gradvar
 from backends import GPUS, only
+from gradvar.reference import fwht as reference
 
 pytestmark = only(GPUS)
 
@@ -20,6 +21,8 @@ def check(x, to_host):
     np.testing.assert_allclose(to_host(norms), np.square(expected).sum(axis=(1, 2)))
     np.testing.assert_allclose(to_host(variance), expected.var(axis=0, ddof=1))
     np.testing.assert_allclose(to_host(formed), expected.mT @ expected, atol=1e-4)
+    sums = to_host(gradvar.fwht(x[:32], 0))
+    np.testing.assert_allclose(sums, reference.fwht(VALUES[:32], 0), atol=1e-4)
 
 
 def test_cupy_on_a_side_stream(backend):

@@ -181,6 +181,15 @@ GRADVAR_API gradvar_status gradvar_moments_snr(const gradvar_moments* moments, g
 GRADVAR_API gradvar_status gradvar_snr_from_totals(int64_t count, double squared_mean,
                                                    double squared_deviations, gradvar_snr* result);
 
+/* ---- The Walsh-Hadamard transform ------------------------------------------------------------ */
+
+/* out[v] = scale * the sum over u of (-1)^popcount(u & v) x[u], along `axis`, whose length is a
+ * power of two up to 2^30. `out` has the shape and dtype of x and may overlap it in any way, but
+ * not itself. The 16-bit dtypes are summed in float32. Ask for the workspace with the same data
+ * pointers: its size depends on their overlap and alignment. */
+GRADVAR_API gradvar_status gradvar_fwht(const gradvar_tensor* x, int32_t axis, double scale,
+                                        const gradvar_tensor* out, const gradvar_context* context);
+
 /* ---- Parities -------------------------------------------------------------------------------- */
 
 enum { GRADVAR_RELU = 0, GRADVAR_TANH = 1, GRADVAR_SIGMOID = 2, GRADVAR_GELU = 3 };

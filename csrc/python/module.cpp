@@ -6,6 +6,7 @@
 
 namespace gradvar::python {
 
+void bind_fwht(py::module_& module);
 void bind_gradients(py::module_& module);
 void bind_parity(py::module_& module);
 
@@ -76,6 +77,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace gradvar::python;
   bind_tensor(module);
   bind_devices(module);
+  bind_fwht(module);
   bind_gradients(module);
   bind_parity(module);
 }

@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from gradvar import per_sample
+from gradvar._fwht import fwht
 from gradvar.parity._gradient import parity_gradient
 from gradvar.parity._network import MLP
 from gradvar.parity._spectrum import parity_spectrum
@@ -16,6 +17,7 @@ __all__ = [
     "MLP",
     "Moments",
     "PerSampleGradients",
+    "fwht",
     "moments",
     "parity_gradient",
     "parity_spectrum",

@@ -169,6 +169,59 @@ static void test_parity(void) {
   free(head.data);
 }
 
+/* Each column's first and last sums, against the definition. */
+static void check_fwht(int64_t length, int64_t width, int transposed) {
+  gradvar_tensor x = filled(2, (int64_t[]){length, width}), out = filled(2, x.shape);
+  const float *values = x.data, *sums = out.data;
+  int wrong = 0;
+  if (transposed) out.strides[0] = 4, out.strides[1] = 4 * length;
+  RUN(gradvar_fwht(&x, 0, 0.5, &out, &context));
+  for (int64_t column = 0; column < width; ++column) {
+    for (int64_t v = 0; v < length; v += length - 1) {
+      double sum = 0;
+      for (int64_t u = 0; u < length; ++u) {
+        sum += (__builtin_parityll(u & v) ? -0.5 : 0.5) * values[u * width + column];
+      }
+      wrong += sums[(v * out.strides[0] + column * out.strides[1]) / 4] != sum;
+    }
+  }
+  EXPECT(wrong == 0);
+  free(x.data);
+  free(out.data);
+}
+
+static void test_fwht(void) {
+  for (int64_t length = 2; length <= 1 << 17; length *= 16) {
+    check_fwht(length, 1, 0);
+    check_fwht(length, 7, 0);
+    check_fwht(length, 7, 1);
+  }
+  uint16_t halves[] = {0x3c00, 0x4000, 0x4200, 0x4400}; /* 1, 2, 3, 4 */
+  const gradvar_tensor good = {halves, GRADVAR_FLOAT16, 1, {4}, {2}};
+  gradvar_tensor bad;
+  RUN(gradvar_fwht(&good, 0, 1, &good, &context));
+#define BAD_TENSOR(change, x, out, word) \
+  bad = good, change;                    \
+  REFUSED(gradvar_fwht(&x, 0, 1, &out, &context), word)
+  BAD_TENSOR(bad.shape[0] = 3, bad, bad, "power of two");
+  BAD_TENSOR(bad.shape[0] = 0, bad, bad, "power of two");
+  BAD_TENSOR(bad.shape[0] = 1LL << 31, bad, bad, "2^30");
+  BAD_TENSOR(bad.shape[0] = -4, bad, bad, "negative");
+  BAD_TENSOR(bad.shape[0] = 2, good, bad, "shape");
+  BAD_TENSOR(bad.dtype = GRADVAR_BFLOAT16, good, bad, "dtype");
+  BAD_TENSOR(bad.dtype = GRADVAR_INT32, bad, bad, "floating-point");
+  BAD_TENSOR(bad.ndim = 9, bad, bad, "axes");
+  BAD_TENSOR(bad.data = NULL, good, bad, "out is NULL");
+  BAD_TENSOR(bad.strides[0] = 0, good, bad, "share memory");
+  BAD_TENSOR(bad.strides[0] = INT64_MIN, bad, good, "stride");
+  BAD_TENSOR(bad.strides[0] = INT64_MAX, bad, good, "overflows");
+  REFUSED(gradvar_fwht(NULL, 0, 1, &good, &context), "x is NULL");
+  REFUSED(gradvar_fwht(&good, -1, 1, &good, &context), "axis is -1");
+  REFUSED(gradvar_fwht(&good, 0, NAN, &good, &context), "scale");
+  /* 10, -2, -4, 0, which no refused call has touched. */
+  EXPECT(halves[0] == 0x4900 && halves[1] == 0xc000 && halves[2] == 0xc400 && halves[3] == 0);
+}
+
 static void test_refusals(void) {
   float samples[] = {1, 3};
   double out[2], deviations[1];
@@ -228,6 +281,7 @@ int main(void) {
   EXPECT(gradvar_abi_version() == GRADVAR_ABI_VERSION);
   test_layers();
   test_parity();
+  test_fwht();
   test_refusals();
   printf("abi: %d passed, %d failed\n", passed, failed);
   return failed != 0;

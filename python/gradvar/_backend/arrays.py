@@ -127,6 +127,33 @@ def describe(value: Any, name: str) -> Array:
     return array
 
 
+def writable(value: Any, name: str) -> Array:
+    """An array that its library lets others write to, described without a copy."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if jax and isinstance(value, jax.Array):
+        raise TypeError(f"{name} is a JAX array, which cannot be changed; leave {name} out")
+    if torch and isinstance(value, torch.Tensor):
+        if value.requires_grad:
+            raise ValueError(f"{name} requires grad, and autograd cannot follow this; detach it")
+        is_writable = not value.is_neg()
+    elif isinstance(value, np.ndarray):
+        is_writable = value.flags.writeable and value.dtype.isnative
+    elif (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        is_writable = True
+    elif hasattr(value, "__cuda_array_interface__"):
+        is_writable = not value.__cuda_array_interface__["data"][1]
+    else:
+        try:
+            buffer = memoryview(value)
+        except TypeError:
+            kind = type(value).__name__
+            raise TypeError(f"{name} must be an array that can be written, not a {kind}") from None
+        return writable(np.asarray(buffer), name)
+    if not is_writable:
+        raise ValueError(f"{name} is read-only, byte-swapped or lazily negated; pass a plain array")
+    return describe(value, name)
+
+
 def converted(array: Array, dtype: str) -> Array:
     """A dense copy in another dtype, made on the host."""
     return array._replace(tensor=array.device.upload(to_host(array).astype(dtype)))
