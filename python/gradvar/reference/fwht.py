@@ -18,7 +18,7 @@ def fwht(x: ArrayLike, axis: int = -1, norm: str = "backward") -> NDArray[Any]:
     values = np.moveaxis(np.asarray(x).astype(np.float64), axis, -1)
     length = values.shape[-1]
     if length <= 256:
-        sums = values @ hadamard(length)
+        sums = (values.reshape(-1, length) @ hadamard(length)).reshape(values.shape)
     else:
         blocks = values.reshape(*values.shape[:-1], length // 256, 256)
         sums = fwht(fwht(blocks, -1), -2).reshape(values.shape)
