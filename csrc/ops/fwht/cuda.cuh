@@ -10,9 +10,30 @@ namespace gradvar::fwht {
 
 // What a packet of T is in memory: 16 bytes, or 8 of a 16-bit dtype.
 template <class Stored, class T>
-struct alignas(sizeof(Stored) * Packet<T>::kSize) StoredPacket {
+struct StoredPacket {
   Stored at[Packet<T>::kSize];
 };
+
+// A packet travels as whole words. Loaded as halves, it would be unpacked at once, and the next
+// load would wait for that.
+template <int Bytes>
+struct alignas(Bytes) Words {
+  unsigned at[Bytes / 4];
+};
+
+// Left to itself, the compiler splits these stores into one per word.
+template <int Bytes>
+GRADVAR_DEVICE void store_words(char* to, const Words<Bytes>& words) {
+#ifdef __CUDA_ARCH__
+  if constexpr (Bytes == 16) {
+    __stwb(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words));
+  } else {
+    __stwb(reinterpret_cast<uint2*>(to), bit_cast<uint2>(words));
+  }
+#else
+  *reinterpret_cast<Words<Bytes>*>(to) = words;
+#endif
+}
 
 template <class T>
 struct Exchange {
@@ -20,87 +41,82 @@ struct Exchange {
 };
 static_assert(sizeof(Exchange<float>) == kExchangeBytes);
 
-// Where a thread's packets are. Indices in a tile add bit by bit, so a packet's place is the
-// thread's own part plus a part that is the same for the whole block.
+// A thread's first packet, and how much of the array lies past it.
 struct Cursor {
-  i64 offset;
-  int rows_left, columns_left;
+  char* address;
+  int rows, columns;
 };
 
-GRADVAR_DEVICE Cursor advanced(const Pass& pass, const Cursor& cursor, int index) {
-  const int row = index >> pass.column_bits, column = index - (row << pass.column_bits);
-  return {cursor.offset + (row * pass.columns + column), cursor.rows_left - row,
-          cursor.columns_left - column};
+GRADVAR_DEVICE bool reaches(const Cursor& first, const Step& step, int element = 0) {
+  return first.rows > step.rows && first.columns - element > step.columns;
 }
 
-GRADVAR_DEVICE bool is_inside(const Cursor& cursor, int element) {
-  return cursor.rows_left > 0 && cursor.columns_left > element;
-}
-
+// A ragged tile's packets may be misaligned or cut short, so it moves single elements.
 template <class T, int Packets, bool Ragged>
 struct Tile {
   static constexpr int kSize = Packet<T>::kSize;
-  static constexpr int kSlot = kSize * kWarp;  // the elements that a warp loads at once
   static constexpr int kRounds = Packets / kWarps;
-  static constexpr int kElements = kSlot * Packets * kWarps;
+  static constexpr int kElements = kSize * Packets * kThreads;
 
   T values[Packets][kSize];
 
-  // The thread's first packet, when each warp starts `slots` after the one before.
-  GRADVAR_DEVICE Cursor first_packet(const Pass& pass, int slots) {
-    const i64 row = i64{blockIdx.x / pass.tiles_across} * (kElements >> pass.column_bits);
-    const i64 column = i64{blockIdx.x % pass.tiles_across} << pass.column_bits;
-    const Cursor corner{row * pass.columns + column,
-                        static_cast<int>(lesser<i64>(pass.rows - row, kElements)),
-                        static_cast<int>(lesser<i64>(pass.columns - column, kElements))};
-    return advanced(pass, corner,
-                    threadIdx.x / kWarp * slots * kSlot + threadIdx.x % kWarp * kSize);
+  template <class Stored>
+  GRADVAR_DEVICE Cursor first_packet(const Pass& pass, const Access& side) {
+    const int bits = pass.column_bits;
+    const unsigned index = threadIdx.x / kWarp * side.warp_stride + threadIdx.x % kWarp * kSize;
+    const i64 row = i64{blockIdx.x / pass.tiles_across} * (kElements >> bits) + (index >> bits);
+    const i64 column = (i64{blockIdx.x % pass.tiles_across} << bits) + (index & ((1 << bits) - 1));
+    return {side.data + (row * pass.columns + column) * sizeof(Stored),
+            static_cast<int>(lesser<i64>(pass.rows - row, kElements)),
+            static_cast<int>(lesser<i64>(pass.columns - column, kElements))};
   }
 
   // All loads are in flight before the first is converted.
   template <class Stored>
   __device__ __forceinline__ void load(const Pass& pass) {
-    const Cursor first = first_packet(pass, Packets);
-    const auto* from = static_cast<const Stored*>(pass.from);
-    StoredPacket<Stored, T> loaded[Packets] = {};
+    using Loaded = Words<kSize * sizeof(Stored)>;
+    const Cursor first = first_packet<Stored>(pass, pass.from);
+    Loaded loaded[Packets] = {};
 #pragma unroll
     for (int k = 0; k < Packets; ++k) {
-      const Cursor at = advanced(pass, first, k * kSlot);
+      const Step& step = pass.from.steps[k];
       if constexpr (Ragged) {
+        StoredPacket<Stored, T> packet{};
 #pragma unroll
         for (int i = 0; i < kSize; ++i) {
-          if (is_inside(at, i)) loaded[k].at[i] = from[at.offset + i];
+          const char* address = first.address + step.bytes + i * sizeof(Stored);
+          if (reaches(first, step, i)) packet.at[i] = raw_at<Stored>(address);
         }
-      } else if (is_inside(at, 0)) {
-        loaded[k] = *reinterpret_cast<const StoredPacket<Stored, T>*>(from + at.offset);
+        loaded[k] = bit_cast<Loaded>(packet);
+      } else if (reaches(first, step)) {
+        loaded[k] = *reinterpret_cast<const Loaded*>(first.address + step.bytes);
       }
     }
 #pragma unroll
     for (int k = 0; k < Packets; ++k) {
+      const auto packet = bit_cast<StoredPacket<Stored, T>>(loaded[k]);
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) values[k][i] = value_of(loaded[k].at[i]);
+      for (int i = 0; i < kSize; ++i) values[k][i] = value_of(packet.at[i]);
     }
   }
 
   // The exchange leaves the lanes alone, so stores are coalesced without a second one to undo it.
   template <class Stored>
-  __device__ __forceinline__ void store(const Pass& pass, bool exchanged) const {
-    const Cursor first = first_packet(pass, exchanged ? kRounds : Packets);
-    const int slots = exchanged ? Packets : kRounds;
+  __device__ __forceinline__ void store(const Pass& pass) const {
+    const Cursor first = first_packet<Stored>(pass, pass.to);
     const T scale = static_cast<T>(pass.scale);
-    auto* to = static_cast<Stored*>(pass.to);
 #pragma unroll
     for (int k = 0; k < Packets; ++k) {
-      const Cursor at = advanced(pass, first, (k / kRounds * slots + k % kRounds) * kSlot);
+      const Step& step = pass.to.steps[k];
+      char* address = first.address + step.bytes;
       StoredPacket<Stored, T> packet;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         packet.at[i] = stored_as(values[k][i] * scale, Stored{});
-        if (Ragged && is_inside(at, i)) to[at.offset + i] = packet.at[i];
+        if (Ragged && reaches(first, step, i)) reinterpret_cast<Stored*>(address)[i] = packet.at[i];
       }
-      if (!Ragged && is_inside(at, 0)) {
-        *reinterpret_cast<StoredPacket<Stored, T>*>(to + at.offset) = packet;
-      }
+      if (!Ragged && reaches(first, step))
+        store_words(address, bit_cast<Words<sizeof packet>>(packet));
     }
   }
 
@@ -154,35 +170,40 @@ struct Tile {
       }
     }
   }
+
+  __device__ __forceinline__ void transform(unsigned levels) {
+    constexpr int kElementBits = ceil_log2(kSize), kPacketBits = ceil_log2(Packets);
+    const unsigned of_lanes = levels >> kElementBits, of_packets = of_lanes >> kLaneBits;
+    const unsigned of_warps = of_packets >> kPacketBits;
+    across_registers<1, kElementBits>(levels);
+    across_lanes(of_lanes);
+    across_registers<kSize, kPacketBits>(of_packets);
+    if (of_warps) {
+      exchange();
+      across_registers<kSize * Packets / kWarps, kWarpBits>(of_warps);
+    }
+  }
 };
 
 template <class T, int Packets, bool Ragged = false>
 GRADVAR_DEVICE void transform_tile(const Pass& pass) {
-  constexpr int kSize = Packet<T>::kSize;
-  constexpr int kElementBits = ceil_log2(kSize), kPacketBits = ceil_log2(Packets);
   Tile<T, Packets, Ragged> tile;
-  if (pass.from_dtype == kDtype<T> || sizeof(T) == 8) {
+  if (pass.from.dtype == kDtype<T> || sizeof(T) == 8) {
     tile.template load<T>(pass);
   } else if constexpr (sizeof(T) == 4) {
-    pass.from_dtype == Dtype::kFloat16 ? tile.template load<Float16>(pass)
+    pass.from.dtype == Dtype::kFloat16 ? tile.template load<Float16>(pass)
                                        : tile.template load<Bfloat16>(pass);
   }
 
-  const unsigned of_lanes = pass.levels >> kElementBits, of_packets = of_lanes >> kLaneBits;
-  const unsigned of_warps = of_packets >> kPacketBits;
-  tile.template across_registers<1, kElementBits>(pass.levels);
-  tile.across_lanes(of_lanes);
-  tile.template across_registers<kSize, kPacketBits>(of_packets);
-  if (of_warps) {
-    tile.exchange();
-    tile.template across_registers<kSize * Packets / kWarps, kWarpBits>(of_warps);
-  }
+  // A level behind a branch costs a register move per pair, so whole tiles have a path without.
+  constexpr unsigned kAll = Tile<T, Packets, Ragged>::kElements - 1;
+  !Ragged&& pass.levels == kAll ? tile.transform(kAll) : tile.transform(pass.levels);
 
-  if (pass.to_dtype == kDtype<T> || sizeof(T) == 8) {
-    tile.template store<T>(pass, of_warps);
+  if (pass.to.dtype == kDtype<T> || sizeof(T) == 8) {
+    tile.template store<T>(pass);
   } else if constexpr (sizeof(T) == 4) {
-    pass.to_dtype == Dtype::kFloat16 ? tile.template store<Float16>(pass, of_warps)
-                                     : tile.template store<Bfloat16>(pass, of_warps);
+    pass.to.dtype == Dtype::kFloat16 ? tile.template store<Float16>(pass)
+                                     : tile.template store<Bfloat16>(pass);
   }
 }
 

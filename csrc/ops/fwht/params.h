@@ -117,12 +117,25 @@ constexpr int kWarps = 1 << kWarpBits, kThreads = kWarps << kLaneBits;
 constexpr int kFewestPackets = 8, kMostPackets = 32;  // per thread; the most fill 128 registers
 constexpr int kExchangeBytes = kWarps * kThreads * 16;
 
+// From a thread's first packet to one of its others. Indices in a tile add bit by bit, so this is
+// the same for every thread, and the plan works it out once.
+struct Step {
+  i64 bytes;
+  int rows, columns;
+};
+
+// One side of a pass.
+struct Access {
+  char* data;
+  Dtype dtype;
+  int warp_stride;  // in the tile's index
+  Step steps[kMostPackets];
+};
+
 // One trip through memory. The array is a matrix, and each block takes a tile of it that is
 // 2^column_bits wide.
 struct Pass {
-  const void* from;
-  void* to;
-  Dtype from_dtype, to_dtype;
+  Access from, to;
   i64 rows, columns;
   int column_bits;
   unsigned tiles_across;

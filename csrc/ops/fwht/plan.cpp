@@ -43,6 +43,19 @@ int largest_size(const Dense& job) {
   return size;
 }
 
+// The exchange swaps the warp's number with the top bits of the packet's.
+Access access(const Pass& pass, const void* data, Dtype dtype, int size, bool exchanged) {
+  const int slot = 1 << (packet_bits(dtype) + kLaneBits);  // what a warp moves at once
+  const int packets = 1 << size, in_a_row = exchanged ? packets / kWarps : packets;
+  Access side{static_cast<char*>(const_cast<void*>(data)), dtype, in_a_row * slot, {}};
+  for (int packet = 0; packet < packets; ++packet) {
+    const int index = (packet / in_a_row * packets + packet % in_a_row) * slot;
+    const int rows = index >> pass.column_bits, columns = index - (rows << pass.column_bits);
+    side.steps[packet] = {(rows * pass.columns + columns) * item_bytes(dtype), rows, columns};
+  }
+  return side;
+}
+
 // One pass, over all the levels of `part`, from and to these dtypes.
 void launch_pass(Call& call, const Dense& part, Dtype from, Dtype to, bool ragged) {
   int size = kSmallest;
@@ -57,11 +70,12 @@ void launch_pass(Call& call, const Dense& part, Dtype from, Dtype to, bool ragge
   const i64 across = ceil_div(columns, 1 << column_bits);
   const std::string name = std::string(part.dtype == Dtype::kFloat64 ? "fwht_f64_" : "fwht_f32_") +
                            (ragged ? "ragged" : std::to_string(1 << size));
-  const size_t shared_bytes = levels >> (bits - kWarpBits) ? kExchangeBytes : 0;
-  call.launch({Copy::kSource, name, kThreads, shared_bytes},
-              across * ceil_div(rows, 1 << (bits - column_bits)),
-              Pass{part.from, part.to, from, to, rows, columns, column_bits,
-                   static_cast<unsigned>(across), levels, part.scale});
+  const bool exchanges = levels >> (bits - kWarpBits);
+  Pass pass{{}, {}, rows, columns, column_bits, static_cast<unsigned>(across), levels, part.scale};
+  pass.from = access(pass, part.from, from, size, false);
+  pass.to = access(pass, part.to, to, size, exchanges);
+  call.launch({Copy::kSource, name, kThreads, exchanges ? kExchangeBytes : size_t{0}},
+              across * ceil_div(rows, 1 << (bits - column_bits)), pass);
 }
 
 }  // namespace
