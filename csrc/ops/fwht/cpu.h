@@ -7,7 +7,7 @@
 namespace gradvar {
 namespace fwht {
 
-// Groups up to this size go through an aligned buffer that stays in L1.
+// Groups up to this size are transformed within L1.
 constexpr i64 kBlockBytes = 16 << 10;
 
 // How many of a large group's levels its last sweep through memory does. At most three: its

@@ -147,10 +147,12 @@ void sweep_rows(int levels, const Sweep<T>& sweep) {
   }
 }
 
-// Whole groups, at most kBlockBytes of them. Only the first sweep reads the caller's memory, and
-// only the last writes it.
+// Whole groups, at most kBlockBytes of them. In place, the sweeps meet in the scratch, which is
+// aligned. Otherwise they meet in `to`, because memory takes the first sweep's sequential stores
+// faster than the last one's scattered ones.
 template <class T>
 void transform_block(const T* from, T* to, i64 count, i64 width, int levels, T scale, T* scratch) {
+  if (from != to) scratch = to;
   const int room = kLaneLevels<T> + kHeldLevels - ceil_log2(width);
   if (is_power_of_two(width) && room > 0) {
     const int now = lesser(levels, room);
