@@ -6,3 +6,4 @@
 #include "ops/gradients/cuda.cuh"
 #include "ops/parity/cuda.cuh"
 #include "ops/reduce/cuda.cuh"
+#include "ops/targets/cuda.cuh"

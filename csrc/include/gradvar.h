@@ -190,6 +190,26 @@ GRADVAR_API gradvar_status gradvar_snr_from_totals(int64_t count, double squared
 GRADVAR_API gradvar_status gradvar_fwht(const gradvar_tensor* x, int32_t axis, double scale,
                                         const gradvar_tensor* out, const gradvar_context* context);
 
+/* ---- Any class of targets -------------------------------------------------------------------- */
+
+typedef struct gradvar_estimate {
+  double value;          /* without bias, so it can be negative */
+  double plugin;         /* the plain estimate, which has a floor of order 1 / N */
+  double standard_error; /* of value; infinite for N < 4 */
+} gradvar_estimate;
+
+/* The variance of the loss's gradient over H targets, from N >= 2 independent points. The terms
+ * give the gradient of the network's output at each point: the first term_counts[0] belong to the
+ * first parameter, and so on. `slopes` is (H, N): the loss's derivative for each target's label.
+ *
+ * Products are formed in `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64. The result is NaN if they
+ * leave its range or an input is not finite. `result` is on the context's device. */
+GRADVAR_API gradvar_status gradvar_target_variance(const gradvar_term* terms,
+                                                   const int32_t* term_counts, int32_t parameters,
+                                                   const gradvar_tensor* slopes, int32_t dtype,
+                                                   gradvar_estimate* result,
+                                                   const gradvar_context* context);
+
 /* ---- Parities -------------------------------------------------------------------------------- */
 
 enum { GRADVAR_RELU = 0, GRADVAR_TANH = 1, GRADVAR_SIGMOID = 2, GRADVAR_GELU = 3 };

@@ -158,11 +158,32 @@ void bind_moments(py::module_& module) {
   });
 }
 
+void bind_targets(py::module_& module) {
+  module.def(
+      "target_variance", [](const py::object& device, const py::sequence& parameters,
+                            const Tensor& slopes, const std::string& dtype, const Tensor& out) {
+        std::vector<gradvar_term> views;
+        std::vector<int32_t> counts;
+        for (const py::handle given : parameters) {
+          const Terms terms(given.cast<py::sequence>());
+          views.insert(views.end(), terms.views.begin(), terms.views.end());
+          counts.push_back(terms.count());
+        }
+        const gradvar_tensor view = described(slopes);
+        invoke(device, py::none(), [&](const gradvar_context* context) {
+          return gradvar_target_variance(views.data(), counts.data(),
+                                         static_cast<int32_t>(counts.size()), &view,
+                                         dtype_code(dtype), out.as<gradvar_estimate>(), context);
+        });
+      });
+}
+
 }  // namespace
 
 void bind_gradients(py::module_& module) {
   bind_terms(module);
   bind_moments(module);
+  bind_targets(module);
 }
 
 }  // namespace gradvar::python

@@ -12,6 +12,7 @@ from gradvar.parity._variance import parity_variance
 from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics._moments import Moments
 from gradvar.statistics._reductions import moments, snr, squared_norms
+from gradvar.statistics._targets import target_variance
 
 __all__ = [
     "MLP",
@@ -25,6 +26,7 @@ __all__ = [
     "per_sample",
     "snr",
     "squared_norms",
+    "target_variance",
 ]
 
 

@@ -20,31 +20,6 @@ std::string shape_text(const gradvar_tensor& tensor) {
   return text + (tensor.ndim == 1 ? ",)" : ")");
 }
 
-void check_tensor(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
-                  bool integers = false) {
-  const bool known = integers ? tensor.dtype == GRADVAR_INT32 || tensor.dtype == GRADVAR_INT64
-                              : tensor.dtype >= GRADVAR_FLOAT16 && tensor.dtype <= GRADVAR_FLOAT64;
-  GRADVAR_REQUIRE(known, "%s must hold %s", name,
-                  integers ? "int32 or int64" : "floating-point numbers");
-  GRADVAR_REQUIRE(tensor.ndim >= least_axes && tensor.ndim <= GRADVAR_MAX_DIMS,
-                  "%s has %d axes; it needs %d to %d, with samples on the first", name, tensor.ndim,
-                  least_axes, GRADVAR_MAX_DIMS);
-  const int alignment = call.on_gpu() ? item_bytes(Dtype(tensor.dtype)) : 1;
-  i64 elements = 1;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    const i64 size = tensor.shape[axis], stride = tensor.strides[axis];
-    GRADVAR_REQUIRE(size >= (axis ? 1 : 0),
-                    "%s has shape %s; only the first axis may be empty, and none negative", name,
-                    shape_text(tensor).c_str());
-    elements = checked_product(elements, std::max(size, 1LL), name);
-    GRADVAR_REQUIRE(stride > -(1LL << 56) && stride % alignment == 0,
-                    "%s has a stride of %lld bytes, which is misaligned or out of range", name,
-                    stride);
-    checked_product(std::max(size, 1LL), magnitude(stride), name);
-  }
-  if (tensor.shape[0]) checked_pointer(tensor.data, name, alignment);
-}
-
 // The tensor's axes whose bits are set, joined wherever their strides allow.
 Axes axes_of(const gradvar_tensor& tensor, unsigned mask) {
   Axes axes{0, {}, 1, {}, {}};
@@ -212,6 +187,31 @@ Term checked_term(const Call& call, const gradvar_term& term) {
 }
 
 }  // namespace
+
+void check_tensor(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
+                  bool integers) {
+  const bool known = integers ? tensor.dtype == GRADVAR_INT32 || tensor.dtype == GRADVAR_INT64
+                              : tensor.dtype >= GRADVAR_FLOAT16 && tensor.dtype <= GRADVAR_FLOAT64;
+  GRADVAR_REQUIRE(known, "%s must hold %s", name,
+                  integers ? "int32 or int64" : "floating-point numbers");
+  GRADVAR_REQUIRE(tensor.ndim >= least_axes && tensor.ndim <= GRADVAR_MAX_DIMS,
+                  "%s has %d axes; it needs %d to %d, with samples on the first", name, tensor.ndim,
+                  least_axes, GRADVAR_MAX_DIMS);
+  const int alignment = call.on_gpu() ? item_bytes(Dtype(tensor.dtype)) : 1;
+  i64 elements = 1;
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    const i64 size = tensor.shape[axis], stride = tensor.strides[axis];
+    GRADVAR_REQUIRE(size >= (axis ? 1 : 0),
+                    "%s has shape %s; only the first axis may be empty, and none negative", name,
+                    shape_text(tensor).c_str());
+    elements = checked_product(elements, std::max(size, 1LL), name);
+    GRADVAR_REQUIRE(stride > -(1LL << 56) && stride % alignment == 0,
+                    "%s has a stride of %lld bytes, which is misaligned or out of range", name,
+                    stride);
+    checked_product(std::max(size, 1LL), magnitude(stride), name);
+  }
+  if (tensor.shape[0]) checked_pointer(tensor.data, name, alignment);
+}
 
 Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count) {
   GRADVAR_REQUIRE(count >= 1 && count <= kMaxTerms, "term_count is %d; it must be from 1 to %d",

@@ -44,6 +44,9 @@ struct Gradients {
   const Term* rank_one() const;
 };
 
+void check_tensor(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
+                  bool integers = false);
+
 Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count);
 
 // Writes the sum of the terms to the target.

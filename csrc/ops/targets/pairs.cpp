@@ -1,0 +1,122 @@
+// The route whose cost is quadratic in the samples, and additive in the targets and the features.
+#include <algorithm>
+
+#include "core/each.h"
+#include "ops/form/op.h"
+#include "ops/targets/cpu.h"
+#include "ops/targets/routes.h"
+
+namespace gradvar::targets {
+namespace {
+
+constexpr i64 kLongestSum = 1 << 16;  // of float32 products; then they join a float64 total
+
+struct Span {
+  i64 first, count;
+};
+
+// <g_n, g_m> over all parameters, for one tile of pairs at a time.
+template <class T>
+class GradientTile {
+ public:
+  GradientTile(Call& call, i64 entries, const Gram<T>& gram)
+      : call_(call), first_(gram), second_(call, entries), total_(call.reserve<double>(entries)) {}
+
+  const double* of(const std::vector<const Gradients*>& parameters, Span rows, Span columns) {
+    filled_ = false;
+    for (const Gradients* gradients : parameters) {
+      const Gradients a = gradients->slice(rows.first, rows.count);
+      const Gradients b = gradients->slice(columns.first, columns.count);
+      const Gradients& other = rows.first == columns.first ? a : b;
+      a.rank_one() ? add_factored(a, other) : add_bands(a, other);
+    }
+    return total_;
+  }
+
+ private:
+  void add(Floats first, Floats second, double factor, i64 rows, i64 columns) {
+    add_gram<T>(call_, {{}, first, second, factor, total_, columns, filled_}, rows);
+    filled_ = true;
+  }
+
+  // The inner product of two outer products is the product of the factors' inner products.
+  void add_factored(const Gradients& a, const Gradients& b) {
+    const auto gram_of = [&](const Gram<T>& gram, View gradients::Term::* side) {
+      const Rows mine{a.terms[0].*side, a.samples}, theirs{b.terms[0].*side, b.samples};
+      return gram.of(mine, &a == &b ? mine : theirs);
+    };
+    const Floats left = gram_of(first_, &gradients::Term::left);
+    const Floats right = gram_of(second_, &gradients::Term::right);
+    add(left, right, a.terms[0].factor * a.terms[0].factor, a.samples, b.samples);
+  }
+
+  void add_bands(const Gradients& a, const Gradients& b) {
+    const Call::Scope scope(call_);
+    const bool in_place = is_in_place(a), same = &a == &b;
+    const i64 samples = a.samples + (same ? 0 : b.samples);
+    const i64 fitting = 2 * gradients::chunk_bytes(call_) / i64{sizeof(T)} / samples;
+    const i64 rows = band_rows(a, in_place ? kLongestSum : std::min(kLongestSum, fitting));
+    T* buffer = call_.reserve<T>(in_place ? 0 : samples * rows * a.columns);
+    gradients::for_bands(a, rows, [&](form::Band band) {
+      T* rest = gradients::advanced(buffer, in_place ? 0 : a.samples * rows * a.columns);
+      const Rows mine = rows_of(call_, a, band, buffer);
+      const Floats gram =
+          same ? first_.of(mine, mine) : first_.of(mine, rows_of(call_, b, band, rest));
+      add(gram, {}, mine.factor * mine.factor, a.samples, b.samples);
+    });
+  }
+
+  Call& call_;
+  const Gram<T>& first_;
+  const Gram<T> second_;
+  double* total_;
+  bool filled_ = false;
+};
+
+}  // namespace
+
+// Goes through the lower triangle in strips of rows. Tiles start at multiples of kGroups.
+template <class T>
+void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, const Tally& tally,
+                  double* diagonal) {
+  const Call::Scope scope(call);
+  const i64 samples = tally.centred.count;
+  const i64 strip =
+      call.on_gpu() ? round_up(std::min(16 * call.multiprocessors(), 2048), kGroups) : 6 * kGroups;
+  const i64 height = std::min(strip, round_up(samples, kGroups));
+  const i64 width = std::min((call.on_gpu() ? 2 : 4) * strip, round_up(samples, kGroups));
+  const Gram<T> gram(call, height * width);
+  GradientTile<T> tile(call, height * width, gram);
+  double* row_sums = call.reserve<double>(height * kGroups);
+  form::clear(call, row_sums, height * kGroups * sizeof(double));
+
+  const auto add_tile = [&](Span rows, Span columns) {
+    const bool on_diagonal = rows.first == columns.first;
+    const double* products = tile.of(parameters, rows, columns);
+    const Rows mine = tally.centred.slice(rows.first, rows.count);
+    const Rows theirs = tally.centred.slice(columns.first, columns.count);
+    const FoldPairs job{
+        {},       gram.of(mine, on_diagonal ? mine : theirs),
+        products, columns.count,
+        row_sums, on_diagonal ? gradients::advanced(diagonal, rows.first) : nullptr};
+    call.on_gpu()
+        ? for_each(call, job, rows.count * kGroups)
+        : for_rows(call, job, rows.count, columns.count, GRADVAR_DISPATCH(fold_pair_rows<T>));
+  };
+  for (i64 row = 0; row < samples; row += height) {
+    const Span rows{row, std::min(height, samples - row)};
+    for (i64 column = 0; column < row; column += width) {
+      add_tile(rows, {column, std::min(width, row - column)});
+    }
+    add_tile(rows, rows);
+  }
+  for_each(call, FoldRows{{}, row_sums, height, tally.groups, tally.products},
+           tally.groups * tally.groups);
+}
+
+template void add_by_pairs<float>(Call&, const std::vector<const Gradients*>&, const Tally&,
+                                  double*);
+template void add_by_pairs<double>(Call&, const std::vector<const Gradients*>&, const Tally&,
+                                   double*);
+
+}  // namespace gradvar::targets
