@@ -12,7 +12,7 @@ from typing import Any
 from bench.harness import Run
 from gradvar import _native
 
-SUITES = ("parity", "classes", "fwht", "reductions", "per_sample", "monitor")
+SUITES = ("parity", "classes", "closed_form", "targets", "fwht", "reductions", "per_sample", "monitor")
 
 
 def _machine(device: str) -> dict[str, Any]:

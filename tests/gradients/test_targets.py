@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import gradvar
 from arrays import factors, wide
+from backends import CPUS, GPUS, only
 from gradvar import per_sample
 from gradvar.reference import per_sample as layers
 from gradvar.reference import targets as reference
@@ -97,3 +98,111 @@ def test_each_route(backend, route, dtype, request):
         assert ("targets_fold_pairs" in launched) == (route != "sums")
         assert "targets_join_planes" in launched or route != "deep pairs"
         assert launched.count("targets_conclude") == 1  # float32 was not given up
+
+
+# The loops over these are the same for every instruction set.
+@only(["avx2", *GPUS])
+@pytest.mark.parametrize(
+    ("count", "targets", "rows", "columns"),
+    [(2000, 500, 20, 21), (5, 7, 2, 70_001), (1500, 200, 1, 210), (450, 2, 4, 1900)],
+    ids=["strips of several tiles", "several bands", "several blocks of targets", "several slices"],
+)
+def test_sizes_past_a_cpus_buffers(backend, count, targets, rows, columns):
+    x, delta, slopes = normal((count, columns), (count, rows), (targets, count))
+    formed, dense = layers.dense(x, delta), per_sample.dense(backend.put(x), backend.put(delta))
+    grads = [dense, dense + dense, backend.put(formed)]
+    check(backend, grads, [6**0.5 * formed], slopes, 1e-12)
+
+
+def test_parameters_on_different_routes_add_up(backend, request):
+    x, delta, slopes = normal((260, 40), (260, 30), (2, 260))
+    grads = [per_sample.dense(backend.put(x), backend.put(delta)), backend.put(x[:, :1] * 30)]
+    launched = request.getfixturevalue("emulator").launched
+    launched.clear()
+    check(backend, grads, [layers.dense(x, delta), x[:, :1] * 30], slopes, 1e-12)
+    if backend.name == "emulator":  # each tile adds one Gram matrix, and so does the one sum
+        assert launched.count("targets_add_gram") == launched.count("targets_fold_pairs") + 1
+
+
+@pytest.mark.parametrize("count", [9, 400], ids=["pairs", "sums"])
+@pytest.mark.parametrize(
+    ("left", "right", "slope"),
+    [(1e19, 1, 1), (1e-20, 1e-3, 1), (1e-22, 1e17, 1), (1, 1, 1e-25), (1e-10, 1, 1e25)],
+)
+def test_float32_beyond_the_range_of_its_squares(backend, count, left, right, slope):
+    x, delta, slopes = normal((count, 2), (count, 2), (3, count), dtype=np.float32)
+    x, delta, slopes = right * x, left * delta, slope * slopes
+    grads = per_sample.dense(backend.put(x), backend.put(delta))
+    check(backend, grads, [layers.dense(wide(x), wide(delta))], slopes, 1e-5)
+
+
+def test_slopes_are_centred_before_they_are_rounded(backend):
+    (grads,), (slopes,) = normal((30, 5), dtype=np.float32), normal((6, 30))
+    check(backend, backend.put(grads), [grads], slopes + 1e8, 1e-5)
+
+
+def test_targets_that_agree_give_exactly_zero(backend):
+    grads, slopes = normal((30, 5), 30, dtype=np.float32)
+    for targets in (1, 7):
+        same = backend.put(np.broadcast_to(slopes, (targets, 30)))
+        assert set(fields(gradvar.target_variance(backend.put(grads), same)).values()) == {0}
+
+
+@only(CPUS)
+def test_bit_identical_for_any_thread_count(backend, monkeypatch):
+    x, delta, slopes = normal((900, 60), (900, 50), (5, 900), dtype=np.float32)
+    results = []
+    for threads in ("1", "2", "5"):
+        monkeypatch.setenv("GRADVAR_NUM_THREADS", threads)
+        results.append(fields(gradvar.target_variance([per_sample.dense(x, delta), x], slopes)))
+    assert results[0] == results[1] == results[2]
+
+
+def test_factored_gradients_are_never_all_formed():
+    count, side = 64, 2**17  # 4 TB of gradients
+    x, slopes = normal((count, 1), (5, count), dtype=np.float32)
+    repeated = np.broadcast_to(x, (count, side))
+    result = gradvar.target_variance(per_sample.dense(repeated, repeated), slopes)
+    expected = reference.target_variance(side * wide(x) ** 2, wide(slopes))
+    assert fields(result) == pytest.approx(expected, rel=1e-4)
+
+
+def test_integer_tensors_and_lists():
+    torch = pytest.importorskip("torch")
+    grads, slopes = np.arange(15).reshape(5, 3) % 4, np.arange(10).reshape(2, 5) % 3
+    expected = pytest.approx(reference.target_variance(grads, slopes), rel=1e-12)
+    for convert in (np.ndarray.tolist, torch.tensor):
+        assert fields(gradvar.target_variance(convert(grads), convert(slopes))) == expected
+
+
+def test_slopes_on_the_host_follow_the_gradients(backend):
+    grads, slopes = normal((8, 3), (4, 8))
+    result = gradvar.target_variance(backend.put(grads), slopes)
+    assert fields(result) == pytest.approx(reference.target_variance(grads, slopes), rel=1e-12)
+
+
+@pytest.mark.parametrize("count", [9, 400], ids=["pairs", "sums"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("where", [0, 1], ids=["grads", "slopes"])
+def test_values_that_are_not_finite_are_refused(backend, count, bad, where):
+    arrays = normal((count, 3), (3, count), dtype=np.float32)
+    arrays[where][1, 2] = bad
+    with pytest.raises(ValueError, match="grads or slopes hold NaN"):
+        gradvar.target_variance(*map(backend.put, arrays))
+
+
+@pytest.mark.parametrize(
+    ("grads", "slopes", "error", "message"),
+    [
+        (np.ones((1, 3)), np.ones((4, 1)), ValueError, "grads has 1 points"),
+        (np.ones((5, 3)), np.ones((5, 4)), ValueError, r"must be \(H, 5\).*transpose it"),
+        (np.ones((5, 3)), np.ones(5), ValueError, r"slopes has shape \(5,\)"),
+        (np.ones((5, 3)), np.ones((0, 5)), ValueError, "H >= 1"),
+        (np.ones((5, 3)), np.ones((2, 5), complex), TypeError, "slopes has dtype complex"),
+        ([np.ones((5, 3)), np.ones(4)], np.ones((2, 5)), ValueError, "5 and 4 samples"),
+        (np.broadcast_to(1.0, 2**21), np.broadcast_to(1.0, (2**21, 2**21)), MemoryError, "GB"),
+    ],
+)
+def test_refusals(grads, slopes, error, message):
+    with pytest.raises(error, match=message):
+        gradvar.target_variance(grads, slopes)

@@ -49,6 +49,7 @@ class Cpu:
         return Tensor.from_numpy(np.empty(shape, storage_dtype(dtype)), dtype)
 
     def workspace(self, size: int) -> Tensor:
+        require_room(size, "this call's working memory")
         return self.empty((size,), "uint8")
 
     def upload(self, array: NDArray[Any]) -> Tensor:
