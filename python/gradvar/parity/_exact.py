@@ -28,8 +28,17 @@ def check_limit(shape: Shape, closed_form: bool) -> None:
     largest = MAX_CLOSED_FORM_D if closed_form else math.floor(MAX_WORK - per_point)
     raise ValueError(
         f"d={shape.d} is past the limit of an exact run, which is d={largest} for a network of "
-        "this size; use method='sampled'"
+        f"this size: it would need {_need(shape, closed_form)}; use method='sampled'"
     )
+
+
+def _need(shape: Shape, closed_form: bool) -> str:
+    if not closed_form:
+        return f"2^{log2_work(shape, False):.1f} of work, and the most is 2^{MAX_WORK}"
+    # Nine bytes for each entry of the two half-cubes, and of a spare half of the larger one.
+    log2_bytes = shape.d // 2 + math.log2(9 * (4 if shape.d % 2 else 2.5))
+    size = f"{2**log2_bytes / 1e9:.3g} GB" if log2_bytes < 60 else f"2^{log2_bytes:.0f} bytes"
+    return f"{size} for each thread"
 
 
 def exact_result(ledger: Ledger) -> ParityVariance:
