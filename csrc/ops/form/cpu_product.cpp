@@ -90,6 +90,14 @@ GRADVAR_INLINE i64 padded_stride(i64 width) {
   return (ceil_div(width, kLine) | 1) * kLine;
 }
 
+// One short run per sample ends before the hardware's prefetcher has caught on.
+GRADVAR_INLINE void prefetch_run(const View& view, i64 sample, Range features) {
+  if (view.windowed || !is_contiguous(view, view.features)) return;
+  const char* run = address_of(view, sample, 0, features.first);
+  const i64 bytes = features.count * item_bytes(view.dtype);
+  for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(run + at, 0, 2);
+}
+
 // Copies the part of the input that a box of outputs reads, with zeros for the padding.
 template <class T>
 void stage_box(const View& view, i64 sample, Range channels, const i64 (&corner)[3],
@@ -148,6 +156,10 @@ void product_tile(const Product& job, const Tile& tile, T* scratch) {
   // Short samples share a block, and long ones take several.
   const i64 length = job.left.positions.length;
   for (i64 sample = tile.output; sample < target.samples; sample += target.outputs) {
+    if (const i64 ahead = sample + 3 * target.outputs; length == 1 && ahead < target.samples) {
+      prefetch_run(job.left, ahead, {tile.first_row, tile.rows});
+      prefetch_run(job.right, ahead, {tile.first_feature, tile.columns});
+    }
     for (i64 first = 0, count; first < length; first += count) {
       if (panel.depth == kBlockDepth) flush();
       count = lesser(length - first, kBlockDepth - panel.depth);
