@@ -203,7 +203,7 @@ typedef struct gradvar_estimate {
  * first parameter, and so on. `slopes` is (H, N): the loss's derivative for each target's label.
  *
  * Products are formed in `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64. The result is NaN if they
- * leave its range or an input is not finite. `result` is on the context's device. */
+ * may have left its range, or an input is not finite. `result` is on the context's device. */
 GRADVAR_API gradvar_status gradvar_target_variance(const gradvar_term* terms,
                                                    const int32_t* term_counts, int32_t parameters,
                                                    const gradvar_tensor* slopes, int32_t dtype,

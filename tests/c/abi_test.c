@@ -277,11 +277,43 @@ static void test_refusals(void) {
   REFUSED(gradvar_squared_norms(&good, 1, 0, out, &context), "threads");
 }
 
+/* A dense layer must give what its materialized gradients give. Few samples go by pairs. */
+static void check_targets(int64_t count) {
+  const gradvar_term dense = {.size = sizeof dense,
+                              .kind = GRADVAR_DENSE,
+                              .inputs = filled(2, (int64_t[]){count, 5}),
+                              .grad_outputs = filled(2, (int64_t[]){count, 3})};
+  const gradvar_term stored = {.size = sizeof stored,
+                               .grad_outputs = filled(2, (int64_t[]){count, 15})};
+  gradvar_tensor slopes = filled(2, (int64_t[]){7, count});
+  const int32_t one = 1;
+  gradvar_estimate factored, formed;
+  RUN(gradvar_materialize(&dense, 1, GRADVAR_FLOAT32, stored.grad_outputs.data, &context));
+  RUN(gradvar_target_variance(&dense, &one, 1, &slopes, GRADVAR_FLOAT32, &factored, &context));
+  RUN(gradvar_target_variance(&stored, &one, 1, &slopes, GRADVAR_FLOAT64, &formed, &context));
+  NEAR(factored.plugin, formed.plugin);
+  NEAR(factored.standard_error, formed.standard_error);
+  EXPECT(fabs(factored.value - formed.value) < 1e-5 * formed.plugin);
+
+  REFUSED(gradvar_target_variance(&dense, &one, 1, &slopes, 0, &formed, &context), "dtype");
+  REFUSED(gradvar_target_variance(&dense, NULL, 1, &slopes, GRADVAR_FLOAT32, &formed, &context),
+          "term_counts is NULL");
+  --slopes.shape[1];
+  REFUSED(gradvar_target_variance(&dense, &one, 1, &slopes, GRADVAR_FLOAT32, &formed, &context),
+          "slopes must have shape");
+  free(dense.inputs.data);
+  free(dense.grad_outputs.data);
+  free(stored.grad_outputs.data);
+  free(slopes.data);
+}
+
 int main(void) {
   EXPECT(gradvar_abi_version() == GRADVAR_ABI_VERSION);
   test_layers();
   test_parity();
   test_fwht();
+  check_targets(70);
+  check_targets(700);
   test_refusals();
   printf("abi: %d passed, %d failed\n", passed, failed);
   return failed != 0;
