@@ -19,6 +19,12 @@ void check(cudaError_t error, const char* action) {
     fail(GRADVAR_DEVICE_ERROR, "no NVIDIA driver was found, or it is too old for CUDA %d",
          CUDART_VERSION / 1000);
   }
+  if (error == cudaErrorNoKernelImageForDevice) {
+    fail(GRADVAR_DEVICE_ERROR,
+         "%s: gradvar was not built for this GPU; rebuild it with CUDAARCHS=native, if the GPU has "
+         "compute capability 7.5 or later",
+         action);
+  }
   fail(GRADVAR_DEVICE_ERROR, "%s: %s", action, cudaGetErrorString(error));
 }
 
@@ -91,6 +97,8 @@ gradvar_status gradvar_internal_cuda_allocate(int32_t device, size_t bytes, void
 gradvar_status gradvar_internal_cuda_free(int32_t device, void* data) {
   return guarded([&] {
     const DeviceScope scope(device);
+    // Kernels may still be using it, and cudaFree does not promise to wait for them.
+    check(cudaDeviceSynchronize(), "waiting for the GPU");
     check(cudaFree(data), "freeing GPU memory");
   });
 }

@@ -21,7 +21,10 @@ class DeviceMemory {
     }
   }
   DeviceMemory(const DeviceMemory&) = delete;
-  ~DeviceMemory() { gradvar_internal_cuda_free(device_, data_); }
+  ~DeviceMemory() {
+    const py::gil_scoped_release release;  // this waits for the GPU
+    gradvar_internal_cuda_free(device_, data_);
+  }
 
   uintptr_t pointer() const { return reinterpret_cast<uintptr_t>(data_); }
 

@@ -58,7 +58,7 @@ class Emulator:
     def device_of(self, pointer):
         return 0
 
-    def allocate(self, index, stream, size):
+    def allocate(self, index, size):
         """Memory that starts as NaN and ends at an unmapped page."""
         size = -(-size // 16) * 16
         mapped = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

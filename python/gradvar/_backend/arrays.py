@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from gradvar._backend import runtimes
 from gradvar._backend.devices import CPU, Device, Gpu, storage_dtype
+from gradvar._backend.library_gpus import library_gpu
 from gradvar._native import Tensor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 
-_LEGACY_DEFAULT_STREAM = 1  # how DLPack and the CUDA array interface spell stream 0
+_LEGACY_DEFAULT_STREAM = 1  # how DLPack spells stream 0
 _DLPACK_GPUS = (2, 13)  # device and managed memory
 _NUMPY_NAMES = {np.dtype(name): name for name in (*FLOATS, *INTEGERS) if name != "bfloat16"}
 
@@ -45,14 +46,7 @@ def _from_torch(torch: Any, value: Any, name: str) -> Array:
         value = value.detach().resolve_neg()
     device: Device = CPU
     if value.is_cuda:
-        place = value.device
-
-        def allocate(size: int) -> tuple[int, object]:
-            memory = torch.empty(size, dtype=torch.uint8, device=place)
-            return memory.data_ptr(), memory
-
-        stream = torch.cuda.current_stream(place).cuda_stream
-        device = Gpu(runtimes.working_runtime(), place.index, stream, allocate)
+        device = library_gpu("torch", runtimes.working_runtime(), value.get_device())
     elif not value.is_cpu:
         raise ValueError(f"{name} is on {value.device}; move it to the CPU or a CUDA GPU")
     size, dtype = value.element_size(), str(value.dtype).removeprefix("torch.")
@@ -61,17 +55,11 @@ def _from_torch(torch: Any, value: Any, name: str) -> Array:
     return Array(tensor, device, "torch")
 
 
-def _from_cupy(cupy: Any, value: Any) -> Array:
-    def allocate(size: int) -> tuple[int, object]:
-        with value.device:
-            memory = cupy.cuda.alloc(size)
-        return memory.ptr, memory
-
+def _from_cupy(value: Any) -> Array:
     index, dtype = value.device.id, value.dtype
-    stream = cupy.cuda.get_current_stream(index).ptr
-    shape, strides = value.shape, value.strides
-    tensor = Tensor(value.data.ptr, shape, strides, dtype.itemsize, 1, dtype.name, index, value)
-    return Array(tensor, Gpu(runtimes.working_runtime(), index, stream, allocate), "cupy")
+    name, shape, strides = _NUMPY_NAMES.get(dtype) or dtype.name, value.shape, value.strides
+    tensor = Tensor(value.data.ptr, shape, strides, dtype.itemsize, 1, name, index, value)
+    return Array(tensor, library_gpu("cupy", runtimes.working_runtime(), index), "cupy")
 
 
 def _from_dlpack(value: Any, library: str) -> Array:
@@ -83,15 +71,23 @@ def _from_dlpack(value: Any, library: str) -> Array:
     return Array(tensor, Gpu(runtimes.working_runtime(), index), library)
 
 
-def _from_cuda_interface(value: Any, library: str) -> Array:
+def _from_cuda_interface(value: Any, name: str, library: str) -> Array:
     interface = value.__cuda_array_interface__
+    dtype = np.dtype(interface["typestr"])
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} is a masked array; drop or fill the masked entries first")
+    if not dtype.isnative:
+        raise TypeError(f"{name} has the byte order of another machine; swap its bytes first")
     runtime, pointer = runtimes.working_runtime(), interface["data"][0]
     index = runtime.device_of(pointer) if pointer else 0
-    dtype, stream = np.dtype(interface["typestr"]), interface.get("stream") or 0
+    if index < 0:
+        raise ValueError(f"{name} claims to be on a GPU, but its memory is on none; copy it to one")
+    # Waited for and not kept, because the stream need only live as long as the array.
+    if stream := interface.get("stream"):
+        runtime.copy(index, stream, 0, 0, 0)
     shape, strides = interface["shape"], interface.get("strides")
     tensor = Tensor(pointer, shape, strides, dtype.itemsize, 1, dtype.name, index, value)
-    device = Gpu(runtime, index, 0 if stream == _LEGACY_DEFAULT_STREAM else stream)
-    return Array(tensor, device, library)
+    return Array(tensor, Gpu(runtime, index), library)
 
 
 def _describe(value: Any, name: str) -> Array:
@@ -102,7 +98,7 @@ def _describe(value: Any, name: str) -> Array:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _from_torch(torch, value, name)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
-        return _from_cupy(cupy, value)
+        return _from_cupy(value)
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"{name} is being traced by JAX; call gradvar outside jit and vmap")
@@ -111,7 +107,7 @@ def _describe(value: Any, name: str) -> Array:
         return _from_dlpack(value, "numpy")
     if hasattr(value, "__cuda_array_interface__"):
         is_numba = type(value).__module__.startswith("numba")
-        return _from_cuda_interface(value, "numba" if is_numba else "numpy")
+        return _from_cuda_interface(value, name, "numba" if is_numba else "numpy")
     try:
         return _from_numpy(np.asarray(value))
     except ValueError as error:
@@ -165,18 +161,24 @@ def floats(value: Any, name: str) -> Array:
     return array if array.tensor.dtype in FLOATS else converted(array, "float64")
 
 
-def current_device(array: Array) -> Device:
-    """The array's device, with the stream that its library is on now."""
-    owner = array.tensor.owner
-    if array.tensor.gpu >= 0 and array.library in ("torch", "cupy") and hasattr(owner, "dtype"):
-        return _describe(owner, "an array").device
-    return array.device
+def order_streams(first: Array, other: Array) -> None:
+    """Lets work on either array's stream read both, where two libraries are on two streams."""
+    one, two = first.device, other.device
+    if (
+        one is not two
+        and isinstance(one, Gpu)
+        and isinstance(two, Gpu)
+        and one.stream != two.stream
+    ):
+        one.wait()
+        two.wait()
 
 
 def require_same_place(first: Array, other: Array, names: str) -> None:
     if first.tensor.gpu != other.tensor.gpu:
         places = ["cpu" if a.tensor.gpu < 0 else f"cuda:{a.tensor.gpu}" for a in (first, other)]
         raise ValueError(f"{names} are on {' and '.join(places)}; move them to one device")
+    order_streams(first, other)
 
 
 def to_host(array: Array) -> NDArray[Any]:

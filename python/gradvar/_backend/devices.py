@@ -5,8 +5,6 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -60,17 +58,19 @@ class Cpu:
         """An array, which shares the tensor's memory."""
         return np.asarray(_HostMemory(tensor, tensor.pointer, tensor))
 
+    def wait(self) -> None:
+        """Work on the CPU is complete when it returns."""
 
-@dataclass(frozen=True)
+
 class Gpu:
-    """One GPU and the stream that work goes to."""
+    """One GPU, with work on its default stream and memory from the runtime."""
 
-    runtime: runtimes.Runtime
-    index: int
-    stream: int = 0
-    # The caller's framework's allocator, where it has one: it is faster than cudaMalloc, and it
-    # may be holding all the card's free memory.
-    allocator: Callable[[int], tuple[int, object]] | None = field(default=None, compare=False)
+    def __init__(self, runtime: runtimes.Runtime, index: int) -> None:
+        self.runtime, self.index = runtime, index
+
+    @property
+    def stream(self) -> int:
+        return 0
 
     @property
     def backend(self) -> str:
@@ -79,13 +79,13 @@ class Gpu:
     def launcher(self) -> tuple[int, runtimes.Launch] | None:
         return self.runtime.launcher(self.index, self.stream)
 
+    def allocate(self, size: int) -> tuple[int, object]:
+        """A pointer, and the object that frees it."""
+        return self.runtime.allocate(self.index, size)
+
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         itemsize = storage_dtype(dtype).itemsize
-        size = max(1, math.prod(shape) * itemsize)
-        if self.allocator:
-            pointer, owner = self.allocator(size)
-        else:
-            pointer, owner = self.runtime.allocate(self.index, self.stream, size)
+        pointer, owner = self.allocate(max(1, math.prod(shape) * itemsize))
         return Tensor(pointer, shape, None, itemsize, 1, dtype, self.index, owner)
 
     def workspace(self, size: int) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._backend import arrays
 from gradvar._backend.devices import Cpu, Device, Gpu, require_room, storage_dtype
+from gradvar._backend.library_gpus import library_gpu
 from gradvar._native import Tensor
 
 _CHECKED_ELEMENTS = 2**26  # smaller results skip the system call that asks for the memory's size
@@ -35,23 +35,22 @@ class Result:
             require_room(
                 math.prod(shape) * storage_dtype(dtype).itemsize, f"a result of shape {shape}"
             )
-        # On a GPU these two allocate for themselves, which ties the memory to their streams.
-        if isinstance(device, Gpu) and library == "torch":
-            torch = importlib.import_module("torch")
-            self._array = torch.empty(
-                shape, dtype=getattr(torch, dtype), device=f"cuda:{device.index}"
-            )
-        elif isinstance(device, Gpu) and library == "cupy":
-            cupy = importlib.import_module("cupy")
-            with cupy.cuda.Device(device.index):
-                self._array = cupy.empty(shape, dtype)
-        own = self._array is None
-        self.tensor = (
-            device.empty(shape, dtype) if own else arrays.describe(self._array, "out").tensor
-        )
+        if not isinstance(device, Gpu) or library not in ("torch", "cupy"):
+            self.tensor = device.empty(shape, dtype)
+            return
+        # These two allocate for themselves, which ties the memory to their current stream.
+        home = library_gpu(library, device.runtime, device.index)
+        self._crosses_streams = home is not device and home.stream != device.stream
+        if self._crosses_streams:
+            home.wait()  # for whatever had this memory before
+        pointer, self._array = home.new_array(shape, dtype)
+        itemsize = storage_dtype(dtype).itemsize
+        self.tensor = Tensor(pointer, shape, None, itemsize, 1, dtype, device.index, self._array)
 
     def finish(self) -> Any:
         if self._array is not None:
+            if self._crosses_streams:
+                self._device.wait()
             return self._array
         if isinstance(self._device, Cpu):
             return self._from_host(self.tensor.owner)

@@ -34,8 +34,8 @@ class Runtime(Protocol):
 
     def device_of(self, pointer: int) -> int: ...
 
-    def allocate(self, index: int, stream: int, size: int) -> tuple[int, object]:
-        """A pointer, and the object that frees it."""
+    def allocate(self, index: int, size: int) -> tuple[int, object]:
+        """A pointer for work on the default stream, and the object that frees it."""
 
     def copy(self, index: int, stream: int, to: int, source: int, size: int) -> None:
         """Copies in either direction, and waits for the stream."""
@@ -56,7 +56,7 @@ class NativeRuntime:
     def device_of(self, pointer: int) -> int:
         return _native.cuda_device_of(pointer)
 
-    def allocate(self, index: int, stream: int, size: int) -> tuple[int, object]:
+    def allocate(self, index: int, size: int) -> tuple[int, object]:
         memory = _native.DeviceMemory(index, size)
         return memory.pointer, memory
 
@@ -88,7 +88,8 @@ class CupyRuntime:
 
     def __init__(self) -> None:
         self._modules: dict[str, Any] = {}
-        self._kernels: dict[tuple[int, str], Any] = {}
+        self._kernel = functools.cache(self._load)
+        self._launcher = functools.lru_cache(64)(self._make_launcher)
 
     @functools.cached_property
     def _cupy(self) -> Any:
@@ -99,10 +100,6 @@ class CupyRuntime:
         except ImportError as error:
             raise RuntimeError(f"CuPy does not load: {' '.join(str(error).split())}") from error
 
-    def _stream(self, handle: int) -> Any:
-        streams = self._cupy.cuda.Stream
-        return streams.from_external(_ForeignStream(handle)) if handle else streams.null
-
     def device_count(self) -> int:
         return int(self._cupy.cuda.runtime.getDeviceCount())
 
@@ -112,10 +109,17 @@ class CupyRuntime:
     def device_of(self, pointer: int) -> int:
         return int(self._cupy.cuda.runtime.pointerGetAttributes(pointer).device)
 
-    def allocate(self, index: int, stream: int, size: int) -> tuple[int, object]:
-        # The pool hands a block out again only on the stream that it was allocated on.
-        with self._cupy.cuda.Device(index), self._stream(stream):
-            memory = self._cupy.cuda.alloc(size)
+    def allocate(self, index: int, size: int) -> tuple[int, object]:
+        # The pool hands a block out again only on the stream that it was allocated on. Leaving a
+        # `with stream` would not bring back one that the caller chose with `use`.
+        cuda = self._cupy.cuda
+        with cuda.Device(index):
+            previous = cuda.get_current_stream()
+            cuda.Stream.null.use()
+            try:
+                memory = cuda.alloc(size)
+            finally:
+                previous.use()
         return memory.ptr, memory
 
     def copy(self, index: int, stream: int, to: int, source: int, size: int) -> None:
@@ -125,28 +129,31 @@ class CupyRuntime:
                 runtime.memcpyAsync(to, source, size, runtime.memcpyDefault, stream)
             runtime.streamSynchronize(stream)
 
-    def _kernel(self, index: int, source: str, name: str) -> Any:
-        if (index, name) not in self._kernels:
-            if source not in self._modules:
-                code = translation_unit(source)
-                self._modules[source] = self._cupy.RawModule(code=code, options=NVRTC_OPTIONS)
-            self._kernels[index, name] = self._modules[source].get_function(name)
-        return self._kernels[index, name]
+    def _load(self, source: str, name: str) -> Any:
+        """A RawKernel, which compiles itself for each GPU that it is called on."""
+        if source not in self._modules:
+            code = translation_unit(source)
+            self._modules[source] = self._cupy.RawModule(code=code, options=NVRTC_OPTIONS)
+        return self._modules[source].get_function(name)
 
-    def launcher(self, index: int, stream: int) -> tuple[int, Launch]:
-        device = self._cupy.cuda.Device(index)
+    def _make_launcher(self, index: int, stream: int) -> tuple[int, Launch]:
+        cuda = self._cupy.cuda
+        device, queue = cuda.Device(index), cuda.Stream.from_external(_ForeignStream(stream))
 
         def launch(
             source: str, name: str, blocks: int, threads: int, shared: int, parameters: bytes
         ) -> None:
             # CuPy passes an array of one element by value, whatever the element's size.
             argument = np.frombuffer(parameters, dtype=f"V{len(parameters)}")
-            with device, self._stream(stream):
-                kernel = self._kernel(index, source, name)
-                kernel((blocks,), (threads,), (argument,), shared_mem=shared)
+            with device:
+                kernel = self._kernel(source, name)
+                kernel((blocks,), (threads,), (argument,), shared_mem=shared, stream=queue)
 
-        runtime = self._cupy.cuda.runtime
-        return runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, index), launch
+        attribute = cuda.runtime.cudaDevAttrMultiProcessorCount
+        return cuda.runtime.deviceGetAttribute(attribute, index), launch
+
+    def launcher(self, index: int, stream: int) -> tuple[int, Launch]:
+        return self._launcher(index, stream)
 
 
 RUNTIMES: dict[str, Runtime] = {"native": NativeRuntime(), "cupy": CupyRuntime()}

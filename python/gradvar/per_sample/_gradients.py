@@ -72,7 +72,7 @@ class PerSampleGradients:
         return result.finish()
 
     def _device(self) -> Device:
-        return arrays.current_device(self._source)
+        return self._source.device
 
     def _result(self, shape: tuple[int, ...], dtype: str) -> tuple[Device, Result]:
         device = self._device()
@@ -86,6 +86,7 @@ class PerSampleGradients:
             )
         if array.tensor.gpu != device.index:
             return device.upload(arrays.to_host(array).astype(np.float64))
+        arrays.order_streams(self._source, array)
         dense = device.empty(self.shape[:1], "float64")
         _native.materialize(device, [Term(ARRAY, None, array.tensor)], dense)
         return dense

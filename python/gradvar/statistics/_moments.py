@@ -107,9 +107,12 @@ class Moments:
         offsets = dict(
             zip(shapes, accumulate(map(math.prod, shapes.values()), initial=0), strict=False)
         )
-        return self._layout.build(
+        tree = self._layout.build(
             lambda path: state.read(tensor, offsets[path], shapes[path], self._library, factor)
         )
+        # The state's memory may belong to another stream, which could reuse it under the copies.
+        state.device.wait()
+        return tree
 
     def _saved(self, layout: Layout) -> dict[str, Any]:
         state = self._state

@@ -140,3 +140,4 @@ class Tree:
                     f"{names} have {len(self.first)} and {len(leaf)} samples; "
                     "axis 0 of every array must count the same samples"
                 )
+            arrays.order_streams(self.first._source, leaf._source)
