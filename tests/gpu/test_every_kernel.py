@@ -1,0 +1,99 @@
+"""Small calls that launch every kernel between them: the set that compute-sanitizer runs.
+
+Sizes end in the middle of a tile, and no framework is loaded.
+"""
+
+import re
+
+import numpy as np
+import pytest
+
+import gradvar
+from backends import FLOATS, GPUS, Backend, only
+from gradvar import per_sample
+from gradvar._backend.runtimes import KERNEL_DIRECTORY
+from networks import make_network
+
+CPU = Backend("any", "cpu")
+
+
+def normal(dtype, *shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def statistics(gradients):
+    moments = gradvar.moments(gradients)
+    moments.update(gradients)
+    return [gradvar.squared_norms(gradients), moments.mean, moments.variance]
+
+
+def everything(gradients):
+    return [gradients.materialize(), gradients.sum(), *statistics(gradients)]
+
+
+def arrays(backend, dtype):
+    views = [normal(dtype, 37, 131), normal(dtype, 37, 136), normal(dtype, 67, 40).T]
+    return [result for view in views for result in statistics(backend.put(view))]
+
+
+def large_arrays(backend, dtype):
+    tall, wide = backend.put(normal(dtype, 600, 3)), backend.put(normal(dtype, 2, 5001))
+    return [*statistics(tall), gradvar.squared_norms(wide), gradvar.snr(tall).standard_error]
+
+
+def layers(backend, dtype):
+    def given(*shape):
+        return backend.put(normal(dtype, *shape))
+
+    tokens = backend.put(np.arange(15).reshape(3, 5) * 7 % 11)
+    table = per_sample.embedding(tokens, given(3, 5, 9), 11)
+    tied = per_sample.embedding(tokens, given(3, 5, 70), 99) + per_sample.dense(
+        given(3, 2, 70), given(3, 2, 99)
+    )
+    return [
+        *everything(per_sample.dense(given(19, 7), given(19, 5))),
+        *everything(per_sample.conv(given(2, 3, 7), given(2, 5, 7), 3, padding=1)),
+        *everything(per_sample.scale(given(3, 40, 7), given(3, 40, 7))),
+        *everything(table),
+        per_sample.dense(given(2, 37, 132), given(2, 37, 136)).materialize(),
+        tied.squared_norms(),
+    ]
+
+
+def parities(backend, dtype):
+    shallow, deep = make_network([9, 20, 1], dtype=dtype), make_network([5, 9, 7, 1], "tanh", dtype)
+    device = backend.device
+    return [
+        gradvar.parity_variance(9, shallow, device=device),
+        gradvar.parity_variance(9, shallow, loss="square", device=device),
+        gradvar.parity_variance(5, deep, device=device),
+        gradvar.parity_spectrum(9, shallow, device=device),
+        gradvar.parity_spectrum(5, deep, device=device),
+        *gradvar.parity_gradient(5, [0, 3], deep, device=device),
+    ]
+
+
+CASES = [(arrays, dtype) for dtype in FLOATS] + [
+    (calls, dtype) for calls in (large_arrays, layers, parities) for dtype in FLOATS[:2]
+]
+
+
+def check(backend, calls, dtype):
+    for result, expected in zip(calls(backend, dtype), calls(CPU, dtype), strict=True):
+        assert np.abs(result - expected).max() <= 1e-5 * np.abs(expected).max()
+
+
+@only(GPUS)
+@pytest.mark.parametrize(("calls", "dtype"), CASES)
+def test_the_gpu_agrees_with_the_cpu(backend, calls, dtype):
+    check(backend, calls, dtype)
+
+
+@only(["emulator"])
+def test_no_kernel_is_left_out(backend, emulator):
+    emulator.launched.clear()
+    for case in CASES:
+        check(backend, *case)
+    sources = "".join(path.read_text() for path in KERNEL_DIRECTORY.glob("ops/*/*.cuh"))
+    declared = re.findall(r"^GRADVAR_(?:KERNEL|FOR_EACH|REDUCE_EACH)\((\w+)", sources, re.M)
+    assert set(emulator.launched) == set(declared)
