@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import platform
 import sys
 import traceback
@@ -11,6 +12,7 @@ from typing import Any
 
 from bench.harness import Run
 from gradvar import _native
+from gradvar._backend.runtimes import working_runtime
 
 SUITES = ("parity", "classes", "closed_form", "targets", "fwht", "reductions", "per_sample", "monitor")
 
@@ -24,6 +26,7 @@ def _machine(device: str) -> dict[str, Any]:
         import torch
 
         machine["gpu"] = torch.cuda.get_device_name(device)
+        machine["launcher"] = working_runtime().name
     return machine | {name: version(name) for name in ("gradvar", "numpy", "torch")}
 
 
@@ -38,6 +41,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(unknown)}")
+    # Or JAX would take three quarters of a GPU's memory from the other contenders.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     output = options.json or Path(f"bench-{options.device}.json")
     run = Run(options.device, options.quick, output, _machine(options.device))
     print(*(f"{name}: {value}" for name, value in run.machine.items()), sep=", ")

@@ -59,3 +59,20 @@ def multiply_add_rate(run: Run) -> float:
     )
     loop()
     return float(blocks * 256 * 8 * rounds / run.time({"loop": loop})["loop"])
+
+
+def copy_bandwidth(run: Run) -> float:
+    """Bytes read plus bytes written a second, by the faster of a GPU's two ways to copy."""
+    import torch
+
+    source = torch.randn(2**16 if run.quick else 2**29, device=run.device)
+    target = torch.empty_like(source)
+    copies = {
+        "memcpy": functools.partial(target.copy_, source),
+        "kernel": functools.partial(torch.neg, source, out=target),
+    }
+    for copy in copies.values():
+        copy()
+    bandwidth = 2 * source.nbytes / min(run.time(copies).values())
+    run.note("ceiling", "copy bandwidth", bandwidth / 1e9, "GB/s")
+    return float(bandwidth)

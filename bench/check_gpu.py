@@ -90,7 +90,7 @@ class Check:
             process.wait()
 
     def add_results(self, path: Path) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # killed as it wrote
             found = json.loads(path.read_text())
             self.results = {**found, "results": self.results["results"] + found["results"]}
             (self.output / "bench.json").write_text(json.dumps(self.results, indent=1))
@@ -101,8 +101,9 @@ class Check:
         lines = [*self.rows.values(), ""]
         lines += [", ".join(f"{k}: {v}" for k, v in self.results.get("machine", {}).items())]
         absent = set()
-        for record in self.results["results"]:
-            label = f"{record['case']}: {record['name']}"
+        # Several suites measure the same ceiling.
+        records = {f"{r['case']}: {r['name']}": r for r in self.results["results"]}
+        for label, record in records.items():
             if _is_wrong(record):
                 lines.append(f"{label}: WRONG, with a relative error of {record['error']:.1e}")
             elif record["name"].endswith(" failed"):

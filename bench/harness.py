@@ -1,11 +1,12 @@
 """Timing contenders side by side, and reporting them."""
 
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,27 @@ Contender = Callable[[], Any]
 _SETTLE_SECONDS = 0.05
 _ROUND_SECONDS = 0.1
 _ENOUGH_SECONDS = 2.5  # of samples from a slow contender
+_GPU_ROUND_SECONDS = 0.02
+_BATCH_SECONDS = 0.005  # of calls between two events on a GPU
+
+
+def _in_turn(contenders: Sequence[Contender]) -> Contender:
+    turns = itertools.cycle(contenders)
+    return lambda: next(turns)()
+
+
+def _between_events(contender: Contender, calls: int) -> float:
+    """Seconds a call. PyTorch, CuPy and gradvar all use the default stream; JAX must block."""
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(calls):
+        contender()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / calls
 
 
 @dataclass
@@ -32,24 +54,36 @@ class Run:
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 
+    def rotated(
+        self, contenders_for: Callable[..., Mapping[str, Contender]], *tensors: Any
+    ) -> dict[str, Contender]:
+        """On a GPU, copies of the tensors take turns, so that no call finds its input in L2."""
+        sets = [contenders_for(*tensors)]
+        if not self.on_gpu:
+            return dict(sets[0])
+        import torch
+
+        cache = torch.cuda.get_device_properties(self.device).L2_cache_size
+        copies = 2 if self.quick else 2 + 4 * cache // sum(tensor.nbytes for tensor in tensors)
+        sets += [contenders_for(*(t.clone() for t in tensors)) for _ in range(copies - 1)]
+        return {name: _in_turn([each[name] for each in sets]) for name in sets[0]}
+
     def _seconds(self, contender: Contender) -> float:
         if not self.on_gpu:
             start = time.perf_counter()
             contender()
             return time.perf_counter() - start
-        import torch
-
-        start_event, end_event = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize()
-        start_event.record()
-        contender()
-        end_event.record()
-        end_event.synchronize()
-        return float(start_event.elapsed_time(end_event)) / 1e3
+        # A lone short call would leave the card idle while Python prepares it, as no loop does.
+        alone = _between_events(contender, 1)
+        calls = 1 if self.quick else int(_BATCH_SECONDS / max(alone, 1e-5))
+        return _between_events(contender, calls) if calls > 1 else alone
 
     def time(self, contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
         """Median seconds. Contenders take turns, so that a noisy spell slows them all."""
         samples: dict[str, list[float]] = {name: [] for name in contenders}
+        settle, length = (
+            (0, _GPU_ROUND_SECONDS) if self.on_gpu else (_SETTLE_SECONDS, _ROUND_SECONDS)
+        )
         for _ in range(1 if self.quick else rounds):
             for name, contender in contenders.items():
                 if self.quick:
@@ -57,8 +91,8 @@ class Run:
                     continue
                 if sum(samples[name]) > _ENOUGH_SECONDS:
                     continue
-                time.sleep(_SETTLE_SECONDS)
-                deadline = time.perf_counter() + _ROUND_SECONDS
+                time.sleep(settle)
+                deadline = time.perf_counter() + length
                 samples[name].append(self._seconds(contender))
                 while time.perf_counter() < deadline:
                     samples[name].append(self._seconds(contender))
@@ -73,13 +107,17 @@ class Run:
     ) -> dict[str, float]:
         """Times each against the first. A yardstick, which has no error, returns None."""
         errors, working = {}, {}
+        # CuPy and Triton have exceptions of their own, and no peer's should cost a card's time.
+        excused = Exception if self.on_gpu else (RuntimeError, ImportError, NotImplementedError)
         for name, contender in contenders.items():  # this is the warm-up too
             try:
                 result = contender()
-            except (RuntimeError, ImportError, NotImplementedError) as failure:
+            except excused as failure:
                 if name.startswith("gradvar"):
                     raise
-                self.note(case, f"{name} failed", str(failure).splitlines()[0][:100])
+                self.note(
+                    case, f"{name} failed", (str(failure) or repr(failure)).splitlines()[0][:100]
+                )
                 continue
             working[name] = contender
             errors[name] = error(result) if error and result is not None else None
@@ -98,6 +136,20 @@ class Run:
         shown = value if isinstance(value, str) else f"{value:.4g}"
         print(f"  {case}: {name}: {shown} {unit}", flush=True)
         self._save(case=case, name=name, value=value, unit=unit)
+
+    def goal(
+        self, case: str, name: str, value: float, unit: str, least: float = 0, most: float = 0
+    ) -> None:
+        """A figure and its goal, which is set for an H100: one of `least` and `most`."""
+        goal, met = (f"<= {most:g}", value <= most) if most else (f">= {least:g}", value >= least)
+        print(f"  {case}: {name}: {value:.4g} {unit}; the goal is {goal}", flush=True)
+        self._save(case=case, name=name, value=value, unit=unit, goal=goal, met=bool(met))
+
+    def lead(self, case: str, seconds: Mapping[str, float], least: float = 1) -> None:
+        """The goal of beating every peer in a comparison. "plain ..." names a yardstick."""
+        peers = [name for name in seconds if not name.startswith(("gradvar", "plain"))]
+        best = min(peers, key=seconds.__getitem__)
+        self.goal(case, f"over {best}", seconds[best] / seconds["gradvar"], "times", least=least)
 
     def _save(self, **record: Any) -> None:
         self.records.append(record)

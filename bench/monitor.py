@@ -68,7 +68,6 @@ MODELS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "MLP": _mlp,
     "LeNet": _lenet,
     "transformer block": lambda: _transformer(2048, 128, 4, 1, (32, 64)),
-    "GPT-2 small's size": lambda: _transformer(50257, 768, 12, 12, (8, 1024)),
 }
 
 
@@ -158,8 +157,6 @@ def _measure(run: Run, name: str) -> None:
     exact = _hooked(copy.deepcopy(model).double(), wide_inputs, targets, False)()
     error = functools.partial(relative_error, exact=exact)
     run.compare(f"a step of {name}", contenders, error, rounds=15)
-    if "GPT" in name:
-        return
     # Apart, because their gigabytes of temporary arrays disturb the allocator for the others.
     libraries = {
         "plain step": contenders["plain step"],
@@ -168,6 +165,43 @@ def _measure(run: Run, name: str) -> None:
         "BackPACK, variances": functools.partial(_backpack, *fresh()),
     }
     run.compare(f"other libraries on {name}", libraries, error)
+
+
+def _autocast(step: Contender, device: str) -> Any:
+    with torch.autocast(device, torch.bfloat16):
+        return step()
+
+
+def _gpt2_small(run: Run) -> None:
+    """With float32 products, as gradvar's are, and under autocast, as such a model is trained."""
+    sizes = (300, 32, 2, 1, (4, 8)) if run.quick else (50257, 768, 12, 12, (8, 1024))
+    with torch.device(run.device):
+        model, inputs, targets = _transformer(*sizes)
+    # Two samples at a time, because attention in float64 keeps all its scores.
+    wide = copy.deepcopy(model).double()
+    hooks, exact = Hooks(wide, False), []
+    for pair in zip(inputs.split(2), targets.split(2), strict=True):
+        plain_step(wide, *pair)
+        exact.append(hooks.step())
+    del wide, hooks
+    steps = {
+        "plain step": functools.partial(plain_step, model, inputs, targets),
+        "gradvar": monitored(copy.deepcopy(model), inputs, targets),
+        "hooks": _hooked(copy.deepcopy(model), inputs, targets, variance=False),
+    }
+    case = "Monitor on GPT-2 small's size"
+    error = functools.partial(relative_error, exact=torch.cat(exact))
+    seconds = run.compare(case, steps, error)
+    run.goal(case, "float32", seconds["gradvar"] / seconds["plain step"], "steps", most=1.35)
+    mixed = {name: functools.partial(_autocast, step, run.device) for name, step in steps.items()}
+    seconds = run.compare(f"{case}, autocast", mixed)
+    run.goal(case, "autocast", seconds["gradvar"] / seconds["plain step"], "steps", most=1.35)
+    variances = {
+        "plain step": steps["plain step"],
+        "gradvar, variances": monitored(copy.deepcopy(model), inputs, targets, variance=True),
+        "hooks, variances": _hooked(copy.deepcopy(model), inputs, targets, variance=True),
+    }
+    run.compare(f"{case}, with variances", variances, error)
 
 
 def _memory(run: Run, name: str) -> None:
@@ -183,7 +217,9 @@ def _memory(run: Run, name: str) -> None:
 def main(run: Run) -> None:
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", category=UserWarning)
-    for name in list(MODELS)[: None if run.on_gpu and not run.quick else 3]:
+    if run.on_gpu:
+        _gpt2_small(run)
+    for name in MODELS:
         _measure(run, name)
         if not run.on_gpu and not run.quick:
             _memory(run, name)

@@ -35,7 +35,7 @@ def _tuned(
     return functools.partial(peer, net, min(choices, key=seconds))
 
 
-def _compare(run: Run, case: str, net: gradvar.MLP) -> float:
+def _compare(run: Run, case: str, net: gradvar.MLP) -> dict[str, float]:
     d, relu = net.weights[0].shape[1], net.activation == "relu"
     blocks = (20, 18) if run.on_gpu else range(9, 15)
     eager = functools.partial(parity_peers.with_torch, device=run.device)
@@ -53,7 +53,7 @@ def _compare(run: Run, case: str, net: gradvar.MLP) -> float:
 
     wide = gradvar.MLP([np.float64(w) for w in net.weights], net.biases, net.activation)
     exact = eager(wide, 18 if run.on_gpu else 11)
-    return run.compare(case, contenders, lambda value: abs(value / exact - 1))["gradvar"]
+    return run.compare(case, contenders, lambda value: abs(value / exact - 1))
 
 
 def _interrupt_delay(work: Contender) -> float:
@@ -95,9 +95,14 @@ def main(run: Run) -> None:
     def variance(d: int, **options: Any) -> Contender:
         return lambda: gradvar.parity_variance(d, device=run.device, **options)
 
-    d = 14 if run.quick else 28 if run.on_gpu else 24
-    seconds = _compare(run, f"default network, d={d}", gradvar.MLP.random([d, 10 * d, 1]))
-    rate = 2**d * 10 * d / seconds
+    d = 14 if run.quick else 30 if run.on_gpu else 24
+    times = _compare(run, f"default network, d={d}", gradvar.MLP.random([d, 10 * d, 1]))
+    rate = 2**d * 10 * d / times["gradvar"]
+    if run.on_gpu:
+        run.goal(f"parity_variance({d})", "time", run.time({"": variance(d)})[""], "s", most=0.15)
+        run.lead(f"parity_variance({d})", times, least=20)
+        seconds = run.time({"": variance(d + 6, method="exact")}, rounds=1)[""]
+        run.goal(f"parity_variance({d + 6})", "time", seconds, "s", most=10)
     run.note(f"d={d}", "unit evaluations", rate / 1e9, "G/s")
     peak = ceilings.multiply_add_rate(run)
     run.note("ceiling", "float32 multiply-adds", peak / 1e9, "G/s")
@@ -121,7 +126,7 @@ def main(run: Run) -> None:
     deep_d = 10 if run.quick else 22 if run.on_gpu else 18
     for hidden in ([64, 64], [64, 64, 64], [180, 180]):
         net = gradvar.MLP.random([deep_d, *hidden, 1], activation="tanh")
-        seconds = _compare(run, f"tanh network {[deep_d, *hidden, 1]}", net)
+        seconds = _compare(run, f"tanh network {[deep_d, *hidden, 1]}", net)["gradvar"]
         products = 2**deep_d * 2 * sum(matrix.size for matrix in net.weights[1:-1])
         run.note(
             f"tanh {hidden}",
@@ -132,8 +137,9 @@ def main(run: Run) -> None:
     if run.quick:
         return
 
-    seconds = run.compare("default network, d=30", {"gradvar": variance(30)})["gradvar"]
-    run.note("d=30", "share of the ceiling", 100 * 2**30 * 300 / seconds / ceiling, "%")
+    if not run.on_gpu:
+        seconds = run.compare("default network, d=30", {"gradvar": variance(30)})["gradvar"]
+        run.note("d=30", "share of the ceiling", 100 * 2**30 * 300 / seconds / ceiling, "%")
     run.compare("sampled to 0.1%, d=100", {"gradvar": variance(100)})
     for name, work in {
         "sweep": variance(42, method="exact"),
@@ -141,9 +147,6 @@ def main(run: Run) -> None:
     }.items():
         run.note("Ctrl-C", name, _interrupt_delay(work), "s")
     if run.on_gpu:
-        start = time.perf_counter()
-        variance(36, method="exact")()
-        run.note("d=36", "exact", time.perf_counter() - start, "s")
         return
     run.note(
         "Ctrl-C", "closed form", _interrupt_delay(variance(50, loss="square", method="exact")), "s"

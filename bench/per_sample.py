@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import gradvar
+from bench import ceilings
 from bench.harness import Contender, Run, relative_error, resident_megabytes
 from gradvar import per_sample
 
@@ -107,43 +108,72 @@ def _by_hand_embedding(indices: Any, delta: Any, rows: int) -> dict[str, dict[st
     return {"norms": {"by hand, sparse": norms}, "moments": {"by hand, sparse": variance}}
 
 
+def _by_hand_conv(x: Any, delta: Any, kernel: int) -> dict[str, dict[str, Contender]]:
+    peers = _by_hand_product(
+        lambda: delta.flatten(2).mT, lambda: functional.unfold(x, kernel, padding=kernel // 2).mT
+    )
+    if x.shape[-1] > 14:
+        del peers["norms"]["by hand, Gram"]
+
+    def grouped() -> Any:
+        shape = (delta.shape[0] * delta.shape[1], x.shape[1], kernel, kernel)
+        flat = [t.flatten(0, 1)[None] for t in (x, delta)]
+        weights = nn.grad.conv2d_weight(flat[0], shape, flat[1], padding=kernel // 2, groups=len(x))
+        return weights.view(len(x), -1)
+
+    peers["norms"]["by hand, grouped"] = lambda: _norms(grouped())
+    peers["moments"]["by hand, grouped"] = lambda: _variance(grouped())
+    return peers
+
+
+def _mean_and_variance(gradients: Any) -> Any:
+    moments = gradvar.moments(gradients)
+    return (moments.mean, moments.variance)[1]
+
+
 def _layer(
     run: Run, case: str, layer: nn.Module, x: Any, delta: Any, build: Any, by_hand: Any
 ) -> None:
+    """`build` and `by_hand` take x and delta."""
     layer = layer.to(run.device)
     wide = build(x.double() if x.is_floating_point() else x, delta.double())
     exact = {"norms": wide.squared_norms(), "moments": gradvar.moments(wide).variance}
 
-    def our_moments() -> Any:
-        moments = gradvar.moments(build(x, delta))
-        return (moments.mean, moments.variance)[1]
-
-    ours = {"norms": lambda: build(x, delta).squared_norms(), "moments": our_moments}
-    for work, reduce in {"norms": _norms, "moments": _variance}.items():
-        contenders = {"gradvar": ours[work], **by_hand[work]}
+    def contenders_for(work: str, x: Any, delta: Any) -> dict[str, Contender]:
+        ours = gradvar.PerSampleGradients.squared_norms if work == "norms" else _mean_and_variance
+        reduce = _norms if work == "norms" else _variance
+        contenders = {"gradvar": lambda: ours(build(x, delta)), **by_hand(x, delta)[work]}
         if len(x) * layer.weight.nbytes < 2**30:  # both form every gradient
-            contenders["Opacus"] = lambda reduce=reduce: reduce(_opacus(layer, x, delta))
+            contenders["Opacus"] = lambda: reduce(_opacus(layer, x, delta))
             contenders["BackPACK"] = functools.partial(_backpack, work, layer, x, delta)
         if work == "norms" and not isinstance(layer, nn.Conv2d):
             contenders["Opacus, ghost"] = functools.partial(_opacus_ghost, layer, x, delta)
+        return contenders
+
+    for work, value in exact.items():
+        contenders = run.rotated(functools.partial(contenders_for, work), x, delta)
         with torch.no_grad():
             run.compare(
-                f"{work}, {case}", contenders, functools.partial(relative_error, exact=exact[work])
+                f"{work}, {case}", contenders, functools.partial(relative_error, exact=value)
             )
 
 
 def _layers(run: Run, normal: Any) -> None:
     shrink = 8 if run.quick else 1
+    grow = 8 if run.on_gpu and not run.quick else 1  # or a card would mostly wait for launches
     for count, length, inputs, outputs in [
-        (32, 64, 128, 512),
-        (8, 256, 768 // shrink, 768),
-        (64, 8, 512 // shrink, 512),
+        (32 * grow, 64, 128, 512),
+        (8 * grow, 256, 768 // shrink, 768),
+        (64 * grow, 8, 512 // shrink, 512),
     ]:
-        x, delta = normal(count, length, inputs), normal(count, length, outputs)
-        by_hand = _by_hand_product(lambda delta=delta: delta, lambda x=x: x)
-        case = f"sequence {count} x {length}, {inputs} to {outputs}"
         _layer(
-            run, case, nn.Linear(inputs, outputs, bias=False), x, delta, per_sample.dense, by_hand
+            run,
+            f"sequence {count} x {length}, {inputs} to {outputs}",
+            nn.Linear(inputs, outputs, bias=False),
+            normal(count, length, inputs),
+            normal(count, length, outputs),
+            per_sample.dense,
+            lambda x, delta: _by_hand_product(lambda: delta, lambda: x),
         )
 
     for count, inputs, outputs, size, kernel in [
@@ -151,58 +181,47 @@ def _layers(run: Run, normal: Any) -> None:
         (32, 64, 64, 32, 3),
         (32, 256, 256, 7, 3),
     ]:
-        count //= shrink
-        x, delta = normal(count, inputs, size, size), normal(count, outputs, size, size)
-        padding = kernel // 2
-        by_hand = _by_hand_product(
-            lambda delta=delta: delta.flatten(2).mT,
-            lambda x=x, kernel=kernel: functional.unfold(x, kernel, padding=kernel // 2).mT,
-        )
-        by_hand["norms"].pop("by hand, Gram") if size > 14 else None
-
-        def grouped(x: Any = x, delta: Any = delta, kernel: int = kernel) -> Any:
-            shape = (delta.shape[0] * delta.shape[1], x.shape[1], kernel, kernel)
-            flat = [t.flatten(0, 1)[None] for t in (x, delta)]
-            weights = nn.grad.conv2d_weight(
-                flat[0], shape, flat[1], padding=kernel // 2, groups=len(x)
-            )
-            return weights.view(len(x), -1)
-
-        by_hand["norms"]["by hand, grouped"] = lambda grouped=grouped: _norms(grouped())
-        by_hand["moments"]["by hand, grouped"] = lambda grouped=grouped: _variance(grouped())
-        layer = nn.Conv2d(inputs, outputs, kernel, padding=padding, bias=False)
-        build = functools.partial(per_sample.conv, kernel_size=kernel, padding=padding)
+        count = count * grow // shrink
         _layer(
             run,
             f"conv {count} x {size}^2, {inputs} to {outputs}, {kernel}^2",
-            layer,
-            x,
-            delta,
-            build,
-            by_hand,
+            nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False),
+            normal(count, inputs, size, size),
+            normal(count, outputs, size, size),
+            functools.partial(per_sample.conv, kernel_size=kernel, padding=kernel // 2),
+            functools.partial(_by_hand_conv, kernel=kernel),
         )
 
-    for count, length, rows, width in [(32, 64, 2048, 128), (32, 256, 50_000 // shrink, 256)]:
-        indices = torch.randint(rows, (count, length), device=run.device)
-        delta = normal(count, length, width)
-        build = functools.partial(per_sample.embedding, num_embeddings=rows)
-        case = f"embedding {count} x {length}, {rows} x {width}"
+    for length, rows, width in [(64, 2048, 128), (256, 50_000 // shrink, 256)]:
+        count = 32 * grow
         _layer(
             run,
-            case,
+            f"embedding {count} x {length}, {rows} x {width}",
             nn.Embedding(rows, width),
-            indices,
-            delta,
-            build,
-            _by_hand_embedding(indices, delta, rows),
+            torch.randint(rows, (count, length), device=run.device),
+            normal(count, length, width),
+            functools.partial(per_sample.embedding, num_embeddings=rows),
+            functools.partial(_by_hand_embedding, rows=rows),
         )
 
 
-def _dense(run: Run, normal: Any) -> None:
-    side = 64 if run.quick else 1024
-    half = side if run.on_gpu else side // 2
-    x, delta = normal(256, half), normal(256, half)
-    shape = (256, half, half)
+def _outer(x: Any, delta: Any) -> Any:
+    return delta[:, :, None] * x[:, None, :]
+
+
+def _variance_by_squares(x: Any, delta: Any) -> Any:
+    return _from_sums(delta.T @ x, delta.T**2 @ x**2, len(x))
+
+
+_each_gradient = torch.func.vmap(torch.func.grad(lambda w, a, d: d @ (w @ a)), (None, 0, 0))
+_compiled_outer = torch.compile(_outer, dynamic=False)
+_compiled_variance = torch.compile(_variance_by_squares, dynamic=False)
+
+
+def _materialize(run: Run, normal: Any) -> None:
+    side = (64 if run.quick else 1024) // (1 if run.on_gpu else 2)
+    x, delta, weight = normal(256, side), normal(256, side), normal(side, side)
+    shape = (256, side, side)
 
     def fill() -> None:
         # NumPy asks for huge pages, which makes this the quickest way to a filled new array.
@@ -213,33 +232,43 @@ def _dense(run: Run, normal: Any) -> None:
         )
         fresh.fill_(1)
 
-    exact = delta[-1].double()[:, None] * x[-1].double()
-    run.compare(
-        f"materialize, 256 x {half} x {half}",
-        {
-            "gradvar": per_sample.dense(x, delta).materialize,
-            "plain fill": fill,
-            "PyTorch": lambda: delta[:, :, None] * x[:, None, :],
-        },
-        lambda got: relative_error(got[-1], exact),
+    contenders = {
+        "gradvar": per_sample.dense(x, delta).materialize,
+        "plain fill": fill,
+        "PyTorch": lambda: _outer(x, delta),
+    }
+    if run.on_gpu:  # no rotation: each result alone sweeps L2 clean
+        in_cupy = functools.cache(lambda: [__import__("cupy").from_dlpack(t) for t in (x, delta)])
+        contenders["CuPy"] = lambda: _outer(*in_cupy())
+        contenders["torch.compile"] = lambda: _compiled_outer(x, delta)
+        contenders["vmap"] = lambda: _each_gradient(weight, x, delta)
+    case, exact = (
+        f"materialize, 256 x {side} x {side}",
+        _outer(x[-1:].double(), delta[-1:].double()),
     )
+    seconds = run.compare(case, contenders, lambda got: relative_error(got[-1], exact))
+    if run.on_gpu:
+        share = 256 * weight.nbytes / seconds["gradvar"] / ceilings.copy_bandwidth(run)
+        run.goal(case, "of copy bandwidth", 100 * share, "%", least=85)
+        run.lead(case, seconds)
 
+
+def _dense_moments(run: Run, normal: Any) -> None:
+    side = 64 if run.quick else 1024
     x, delta, weight = normal(256, side), normal(256, side), normal(side, side)
-    each = torch.func.vmap(torch.func.grad(lambda w, a, d: d @ (w @ a)), (None, 0, 0))
-    wide = _from_sums(delta.double().T @ x.double(), delta.double().T ** 2 @ x.double() ** 2, 256)
 
-    def ours() -> Any:
-        moments = gradvar.moments(per_sample.dense(x, delta))
-        return (moments.mean, moments.variance)[1]
+    def contenders_for(x: Any, delta: Any) -> dict[str, Contender]:
+        return {
+            "gradvar": lambda: _mean_and_variance(per_sample.dense(x, delta)),
+            "vmap, var_mean": lambda: torch.var_mean(_each_gradient(weight, x, delta), 0)[0],
+            "by hand, no SNR, can cancel": lambda: _variance_by_squares(x, delta),
+            **({"the same, compiled": lambda: _compiled_variance(x, delta)} if run.on_gpu else {}),
+        }
 
     run.compare(
         f"dense moments, 256 x {side} x {side}",
-        {
-            "gradvar": ours,
-            "vmap, var_mean": lambda: torch.var_mean(each(weight, x, delta), 0)[0],
-            "by hand, no SNR, can cancel": lambda: _from_sums(delta.T @ x, delta.T**2 @ x**2, 256),
-        },
-        functools.partial(relative_error, exact=wide),
+        run.rotated(contenders_for, x, delta),
+        functools.partial(relative_error, exact=_variance_by_squares(x.double(), delta.double())),
     )
     if run.on_gpu or run.quick:
         return
@@ -262,5 +291,6 @@ def _dense(run: Run, normal: Any) -> None:
 def main(run: Run) -> None:
     torch.manual_seed(0)
     normal = functools.partial(torch.randn, device=run.device)
-    _dense(run, normal)
+    _materialize(run, normal)
+    _dense_moments(run, normal)
     _layers(run, normal)

@@ -38,7 +38,7 @@ def arrays(backend, dtype):
 
 def large_arrays(backend, dtype):
     tall, wide = backend.put(normal(dtype, 600, 3)), backend.put(normal(dtype, 2, 5001))
-    return [*statistics(tall), gradvar.squared_norms(wide), gradvar.snr(tall).standard_error]
+    return [*statistics(tall), gradvar.squared_norms(wide), gradvar.snr(tall).stderr]
 
 
 def layers(backend, dtype):

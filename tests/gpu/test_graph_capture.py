@@ -17,7 +17,7 @@ def program(tmp_path_factory):
     nvcc = shutil.which("nvcc") or pytest.skip("nvcc is not installed")
     path = tmp_path_factory.mktemp("graph") / "graph_test"
     command = [nvcc, Path(__file__).parents[1] / "c/graph_test.c", "-o", path]
-    command += ["-Xcompiler=-std=c99,-Wall,-Wextra,-Werror", f"-I{INSTALLED}/include"]
+    command += ["-Xcompiler=-Wall,-Wextra,-Werror", f"-I{INSTALLED}/include"]
     command += [f"-L{INSTALLED}/lib", "-lgradvar", f"-Xlinker=-rpath={INSTALLED}/lib"]
     subprocess.run(command, check=True)
     return path
