@@ -57,6 +57,8 @@ class Check:
             outcome = self._outcome(command, min(limit, self.seconds_left), file)
         text = path.read_bytes()[first:].decode(errors="replace")
         counts = re.findall(r"^(\d+ [a-z]+.*) in [\d.]+s|^=+ (.* SUMMARY: .*)", text, re.M)
+        if outcome == "ok" and "pytest" in command and " passed" not in text:
+            outcome = "FAILED"  # a sanitizer can exit with 0 without having run its program
         detail = "; ".join(map("".join, counts[-2:]))
         if outcome != "ok" and not detail:
             detail = text.strip().rpartition("\n")[2]
