@@ -49,6 +49,19 @@ GRADVAR_DEVICE void load_packets(T (&to)[Count], const T* from) {
   }
 }
 
+// To a 16-byte boundary in global memory. The compiler may split a plain assignment into four.
+template <class T>
+GRADVAR_DEVICE void store_packet(T* to, const Packet<T>& values) {
+#ifdef __CUDA_ARCH__
+  const auto words = bit_cast<Packet<unsigned>>(values);
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+               : "memory");
+#else
+  *reinterpret_cast<Packet<T>*>(to) = values;
+#endif
+}
+
 GRADVAR_DEVICE i64 grid_thread() { return static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x; }
 GRADVAR_DEVICE i64 grid_threads() { return static_cast<i64>(gridDim.x) * blockDim.x; }
 

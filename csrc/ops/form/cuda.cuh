@@ -2,140 +2,36 @@
 #pragma once
 
 #include "cuda/each.cuh"
+#include "cuda/loads.cuh"
+#include "ops/form/cuda_product.cuh"
 #include "ops/form/jobs.h"
 
 namespace gradvar::form {
 
-template <class T>
-GRADVAR_DEVICE void put(T* to, T value, bool accumulate) {
-  *to = accumulate ? *to + value : value;
+GRADVAR_DEVICE i64 offset_at(const View& view, i64 sample, i64 position) {
+  return sample * view.sample_stride + offset_of(view.positions, position);
 }
 
-// Writes the first `count` values, as one 16-byte store where it can.
+// A sum of one term along one axis, which is how a `Moments` hands out its arrays.
 template <class T>
-GRADVAR_DEVICE void put_packet(T* to, Packet<T> values, i64 count, bool accumulate) {
-  constexpr int kSize = Packet<T>::kSize;
-  if (count >= kSize && !accumulate && reinterpret_cast<u64>(to) % 16 == 0) {
-    *reinterpret_cast<Packet<T>*>(to) = values;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    if (i < count) put(to + i, values.at[i], accumulate);
-  }
-}
-
-// Adjacent threads take whichever direction is adjacent in memory. A convolution's patches are
-// read in place, so no im2col buffer exists.
-template <class T>
-GRADVAR_DEVICE void load_slab(ProductShared<T>& shared, int side, const View& view, int depth,
-                              int features) {
-  const bool along_features = runs_along_features(view);
-#pragma unroll 4
-  for (int i = threadIdx.x; i < kSlab * kSide<T>; i += kThreads) {
-    const int k = along_features ? i / kSide<T> : i % kSlab;
-    const int f = along_features ? i % kSide<T> : i / kSlab;
-    T value = 0;
-    if (k < depth && f < features) {
-      value = element<T>(view, shared.positions[side][k], shared.features[side][f]);
-      if (side == 0) value *= shared.weights[k];
-    }
-    shared.slabs[side][k][f] = value;
-  }
-}
-
-template <class T>
-GRADVAR_DEVICE void product(const ProductParameters& parameters) {
-  constexpr int kRun = Packet<T>::kSize, kHalf = kSide<T> / 2;
-  auto& shared = GRADVAR_SHARED(ProductShared<T>);
-  const Product& job = parameters.job;
+GRADVAR_DEVICE void scaled_copy(const Elementwise& job) {
   const Target& target = job.target;
-  const Tile tile = tile_at(job, parameters.tiling, blockIdx.x);
-  if (!holds(target.condition) || tile.rows <= 0) return;
-  const int thread = threadIdx.x, my_row = thread / 16 * kRun, my_column = thread % 16 * kRun;
-  if (thread == 0) shared.tile = tile;
-  if (thread < kSide<T>) {
-    shared.features[0][thread] = place_of(job.left, job.left.features, tile.first_row + thread);
-    shared.features[1][thread] =
-        place_of(job.right, job.right.features, tile.first_feature + thread);
+  if (!holds(target.condition)) return;
+  const i64 first = static_cast<i64>(blockIdx.x) * kInFlight * kThreads + threadIdx.x;
+  const i64 left = target.band.rows * target.band.columns - first;
+  const i64 feature = target.band.first_row * target.band.columns + first;
+  const i64 stride = job.left.features.stride[0];
+  const char* from[kInFlight];
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    from[i] = i * kThreads < left ? job.left.data + (feature + i * kThreads) * stride : nullptr;
   }
-
-  T sums[2 * kRun][2 * kRun] = {};
-  const i64 length = job.left.positions.length, depth = samples_of(target, tile.output) * length;
-  for (i64 start = 0; start < depth; start += kSlab) {
-    const int slab = static_cast<int>(lesser<i64>(kSlab, depth - start));
-    if (thread < 2 * kSlab && thread % kSlab < slab) {
-      const int side = thread / kSlab, k = thread % kSlab;
-      const View& view = side ? job.right : job.left;
-      const i64 sample = tile.output + (start + k) / length * target.outputs;
-      Place place = place_of(view, view.positions, (start + k) % length);
-      place.offset += sample * view.sample_stride;
-      shared.positions[side][k] = place;
-      if (side == 0) shared.weights[k] = static_cast<T>(job.factor * weight_of(target, sample));
-    }
-    __syncthreads();  // the places are written, and the previous slabs are used up
-    load_slab(shared, 0, job.left, slab, static_cast<int>(tile.rows));
-    load_slab(shared, 1, job.right, slab, static_cast<int>(tile.columns));
-    __syncthreads();  // the slabs are loaded
-#pragma unroll 2
-    for (int k = 0; k < slab; ++k) {
-      T left[2][kRun], right[2][kRun];
+  double values[kInFlight];
+  gather(values, from, job.left.dtype);
+  T* to = static_cast<T*>(target.data) + first;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        load_packets(left[half], &shared.slabs[0][k][my_row + half * kHalf]);
-        load_packets(right[half], &shared.slabs[1][k][my_column + half * kHalf]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kRun * kRun; ++i) {
-        const int r = i / (2 * kRun), c = i % (2 * kRun);
-        sums[r][c] += left[r / kRun][r % kRun] * right[c / kRun][c % kRun];
-      }
-    }
-  }
-
-  T* corner = corner_of<T>(target, shared.tile);
-#pragma unroll
-  for (int i = 0; i < 4 * kRun; ++i) {
-    const int r = i / 2, half = i % 2;
-    const int row = my_row + r / kRun * kHalf + r % kRun, column = my_column + half * kHalf;
-    Packet<T> values;
-#pragma unroll
-    for (int c = 0; c < kRun; ++c) values.at[c] = sums[r][half * kRun + c];
-    if (row < shared.tile.rows && column < shared.tile.columns) {
-      put_packet(corner + row * target.band.columns + column, values, shared.tile.columns - column,
-                 target.accumulate);
-    }
-  }
-}
-
-// A product of depth 1 is all stores, so it skips shared memory. A warp writes 512 adjacent bytes
-// of a row, and keeps its part of the right factor in registers as it goes down the tile.
-template <class T>
-GRADVAR_DEVICE void outer(const ProductParameters& parameters) {
-  constexpr int kRun = Packet<T>::kSize;
-  const Product& job = parameters.job;
-  const Target& target = job.target;
-  const Tile tile = tile_at(job, parameters.tiling, blockIdx.x);
-  const int column = threadIdx.x % kWarp * kRun;
-  if (!holds(target.condition) || column >= tile.columns) return;
-  const T weight = static_cast<T>(job.factor * weight_of(target, tile.output));
-  const Place sample{tile.output * job.right.sample_stride, {}};
-  T right[kRun];
-#pragma unroll
-  for (int c = 0; c < kRun; ++c) {
-    const Place place = place_of(job.right, job.right.features, tile.first_feature + column + c);
-    right[c] = column + c < tile.columns ? element<T>(job.right, sample, place) : 0;
-  }
-  T* corner = corner_of<T>(target, tile) + column;
-#pragma unroll 4
-  for (int row = threadIdx.x / kWarp; row < tile.rows; row += kThreads / kWarp) {
-    const char* address = address_of(job.left, tile.output, 0, tile.first_row + row);
-    const T left = weight * read_as<T>(address, job.left.dtype);
-    Packet<T> values;
-#pragma unroll
-    for (int c = 0; c < kRun; ++c) values.at[c] = left * right[c];
-    put_packet(corner + row * target.band.columns, values, tile.columns - column,
-               target.accumulate);
+  for (int i = 0; i < kInFlight; ++i) {
+    if (i * kThreads < left) to[i * kThreads] = static_cast<T>(job.factor * values[i]);
   }
 }
 
@@ -154,15 +50,29 @@ GRADVAR_DEVICE void elementwise(const Elementwise& job) {
     const i64 item = first + slot, output = item / width;
     const i64 feature = target.band.first_row * target.band.columns + item % width;
     const i64 depth = output < target.outputs ? samples_of(target, output) * length : 0;
+    const char* left_column = job.left.data + offset_of(job.left.features, feature);
+    const char* right_column =
+        job.right.data ? job.right.data + offset_of(job.right.features, feature) : nullptr;
     double sum = 0;
-    for (i64 k = part, sample = output, position = part; k < depth;
-         k += job.parts, position += job.parts) {
-      if (position >= length) {
-        sample += position / length * target.outputs;
-        position %= length;
+    for (i64 k = part, sample = output, position = part; k < depth;) {
+      const char *lefts[kInFlight] = {}, *rights[kInFlight] = {};
+      double weights[kInFlight] = {}, left[kInFlight], right[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, k += job.parts, position += job.parts) {
+        if (k >= depth) continue;
+        if (position >= length) {
+          sample += position / length * target.outputs;
+          position %= length;
+        }
+        weights[i] = weight_of(target, sample);
+        lefts[i] = left_column + offset_at(job.left, sample, position);
+        if (job.right.data) rights[i] = right_column + offset_at(job.right, sample, position);
       }
-      const double right = job.right.data ? value_at(job.right, sample, position, feature) : 1;
-      sum += weight_of(target, sample) * value_at(job.left, sample, position, feature) * right;
+      gather(left, lefts, job.left.dtype);
+      if (job.right.data) gather(right, rights, job.right.dtype);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        sum += weights[i] * left[i] * (job.right.data ? right[i] : 1);
     }
     if (job.parts > 1) {
       __syncthreads();  // the previous parts are read
@@ -213,6 +123,8 @@ GRADVAR_KERNEL(form_product_f32, ProductParameters, kThreads, 2, product<float>)
 GRADVAR_KERNEL(form_product_f64, ProductParameters, kThreads, 2, product<double>)
 GRADVAR_KERNEL(form_outer_f32, ProductParameters, kThreads, 4, outer<float>)
 GRADVAR_KERNEL(form_outer_f64, ProductParameters, kThreads, 4, outer<double>)
+GRADVAR_KERNEL(form_copy_f32, Elementwise, kThreads, 8, scaled_copy<float>)
+GRADVAR_KERNEL(form_copy_f64, Elementwise, kThreads, 8, scaled_copy<double>)
 GRADVAR_KERNEL(form_elementwise_f32, Elementwise, kThreads, 2, elementwise<float>)
 GRADVAR_KERNEL(form_elementwise_f64, Elementwise, kThreads, 2, elementwise<double>)
 GRADVAR_KERNEL(form_scatter_f32, Scatter, kThreads, 2, scatter<float>)

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/each.h"
+#include "cuda/alignment.h"
 #include "ops/form/cpu.h"
 #include "ops/form/jobs.h"
 
@@ -77,6 +78,15 @@ void run_on_cpu(Call& call, const Product& job) {
   });
 }
 
+Loading loading_of(const View& view, int run, bool tiles_hold_whole_runs) {
+  const bool along_features = runs_along_features(view);
+  if (view.windowed) return along_features ? Loading::kWindowFeatures : Loading::kWindowPositions;
+  if (tiles_hold_whole_runs && has_runs(view, view.features, view.positions, run))
+    return Loading::kRunsOfFeatures;
+  if (has_runs(view, view.positions, view.features, run)) return Loading::kRunsOfPositions;
+  return along_features ? Loading::kFeatures : Loading::kPositions;
+}
+
 i64 width_of(const Target& target) { return target.band.rows * target.band.columns; }
 
 }  // namespace
@@ -87,9 +97,18 @@ void run(Call& call, const Product& job) {
   const Tiling tiling = tiling_of(job, kSide<T>, kSide<T>);
   const bool single = job.left.positions.length == 1 && job.target.outputs == job.target.samples &&
                       !job.left.windowed;
-  call.launch(
-      single ? kernel<T>("form_outer", 0) : kernel<T>("form_product", sizeof(ProductShared<T>)),
-      tile_count(job, tiling), ProductParameters{job, tiling});
+  // A run of features must not cross the edge of a band or a group.
+  constexpr int kRun = 16 / sizeof(T);
+  const Band& band = job.target.band;
+  const bool whole_rows =
+      band.first_row % kRun == 0 && band.rows % kRun == 0 && job.group_rows % kRun == 0;
+  const ProductParameters parameters{job,
+                                     tiling,
+                                     {loading_of(job.left, kRun, whole_rows),
+                                      loading_of(job.right, kRun, band.columns % kRun == 0)}};
+  call.launch(single ? kernel<T>("form_outer", sizeof(OuterShared<T>))
+                     : kernel<T>("form_product", sizeof(ProductShared<T>)),
+              tile_count(job, tiling), parameters);
 }
 
 template <class T>
@@ -98,6 +117,10 @@ void run(Call& call, Elementwise job) {
   const Target& target = job.target;
   const i64 width = width_of(target), depth = samples_of(target, 0) * job.left.positions.length;
   if (call.on_gpu()) {
+    if (target.samples == 1 && depth == 1 && job.left.features.count == 1 && !job.right.data &&
+        !target.weights && !target.accumulate) {
+      return call.launch(kernel<T>("form_copy", 0), ceil_div(width, kInFlight * kThreads), job);
+    }
     // Across features a warp's reads must stay adjacent, which leaves 8 parts to a block.
     const int most = runs_along_features(job.left) && width >= 32 ? kThreads / 32 : kThreads;
     for (job.parts = 1; job.parts < most && 16 * job.parts <= depth;) job.parts *= 2;

@@ -118,23 +118,43 @@ GRADVAR_INLINE T* corner_of(const Target& target, const Tile& tile) {
 // ---- CUDA
 
 constexpr int kThreads = 256, kSlab = 16;
+constexpr int kLocated = kThreads / 2;  // positions of each factor, found at a time
+constexpr int kInFlight = 4;            // elements that a thread of a sum or a copy loads at once
 
 // A thread has two 16-byte runs of rows and two of columns, and there are 16 x 16 threads.
 template <class T>
 constexpr int kSide = 16 * 2 * 16 / sizeof(T);
 
+// The direction in which adjacent threads read a factor, and whether they read several elements.
+enum class Loading {
+  kRunsOfFeatures,
+  kRunsOfPositions,
+  kFeatures,
+  kPositions,
+  kWindowFeatures,
+  kWindowPositions
+};
+
 struct ProductParameters {
   Product job;
   Tiling tiling;
+  Loading loadings[2];
 };
 
 template <class T>
 struct ProductShared {
   alignas(16) T slabs[2][kSlab][kSide<T> + 16 / sizeof(T)];  // of the left and the right factor
   Place features[2][kSide<T>];
-  Place positions[2][kSlab];
-  T weights[kSlab];
-  Tile tile;  // kept here through the main loop, which has no register to spare
+  Place positions[2][kLocated];
+  T weights[kLocated];
+  // Kept here through the main loop, which has no register to spare.
+  Tile tile;
+  i64 depth;
+};
+
+template <class T>
+struct OuterShared {
+  alignas(16) T factors[2][kSide<T>];
 };
 
 struct ElementwiseShared {

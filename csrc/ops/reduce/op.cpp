@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/each.h"
+#include "cuda/alignment.h"
 #include "ops/reduce/cpu.h"
 #include "ops/reduce/jobs.h"
 
@@ -46,6 +47,19 @@ void fold_on_cpu(Call& call, const Fold& job, i64 lanes) {
   });
 }
 
+void fold_on_gpu(Call& call, Fold job, i64 blocks) {
+  const View& rows = job.rows;
+  const int item = item_bytes(rows.dtype), packet = 16 / item;
+  const bool packets = has_runs(rows, rows.features, rows.positions, packet);
+  while (packets && job.spread * packet < 32 && copy_width(job) % (2 * job.spread * packet) == 0) {
+    job.spread *= 2;
+  }
+  job.packed_columns =
+      rows.sample_stride == item && starts_on(rows, 16) && steps_by(rows.features, 16);
+  const char* stem = packets ? "reduce_fold_packets" : "reduce_fold";
+  call.launch(kernel(stem, rows.dtype, sizeof(FoldShared)), blocks, job);
+}
+
 }  // namespace
 
 void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
@@ -70,7 +84,7 @@ void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
   job.task_energies = call.reserve<double>(tasks * kGroups);
 
   if (call.on_gpu()) {
-    call.launch(kernel("reduce_fold", rows.dtype, sizeof(FoldShared)), tasks, job);
+    fold_on_gpu(call, job, tasks);
   } else {
     fold_on_cpu(call, job, lanes);
   }

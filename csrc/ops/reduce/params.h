@@ -73,6 +73,11 @@ struct Fold {
   double* slab_sums;      // [slab][2][column], if there are several slabs
   double* copy_sums;      // [slab and strand][group][column % kBuckets], if there are several
   double* task_energies;  // [task or block][group]
+
+  // CUDA. With 16-byte loads along rows, `spread` adjacent lanes read adjacent bytes. A transposed
+  // array may have `packed_columns`, which allow such loads down a column.
+  int spread = 1;
+  bool packed_columns = false;
 };
 
 GRADVAR_INLINE double shift_of(const Fold& job, i64 column) {

@@ -1,0 +1,54 @@
+// Reading input of any dtype, with several loads in flight at once.
+#pragma once
+
+#include "core/view.h"
+#include "cuda/device.cuh"
+
+namespace gradvar {
+
+// Calls `body` with a value of the dtype's own type. Loads that each chose their type would be
+// parted by branches, and would wait for one another.
+template <class Body>
+GRADVAR_DEVICE void with_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::kFloat32) return body(float{});
+  if (dtype == Dtype::kFloat64) return body(double{});
+  if (dtype == Dtype::kFloat16) return body(Float16{});
+  body(Bfloat16{});
+}
+
+// Adjacent elements that one load fetches, from a multiple of their size.
+template <class In, int Count, bool Paired = sizeof(In) == 2 && Count % 2 == 0>
+struct alignas(Count * sizeof(In)) Run {
+  In values[Count];
+  __device__ __forceinline__ auto operator[](int i) const { return value_of(values[i]); }
+};
+
+// 16-bit elements stay two to a register until they are used.
+template <class In, int Count>
+struct alignas(2 * Count) Run<In, Count, true> {
+  unsigned pairs[Count / 2];
+  __device__ __forceinline__ float operator[](int i) const {
+    return value_of(In{static_cast<unsigned short>(pairs[i / 2] >> i % 2 * 16)});
+  }
+};
+
+template <class In, int Count>
+GRADVAR_DEVICE Run<In, Count> run_at(const char* address, bool wanted = true) {
+  Run<In, Count> run = {};
+  if (wanted) run = *reinterpret_cast<const Run<In, Count>*>(address);
+  return run;
+}
+
+// A null address reads as 0.
+template <class T, int Count>
+GRADVAR_DEVICE void gather(T (&to)[Count], const char* const (&from)[Count], Dtype dtype) {
+  with_type(dtype, [&](auto type) {
+    Run<decltype(type), 1> loaded[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) loaded[i] = run_at<decltype(type), 1>(from[i], from[i]);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) to[i] = static_cast<T>(loaded[i][0]);
+  });
+}
+
+}  // namespace gradvar
