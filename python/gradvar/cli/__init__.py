@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gradvar.cli import _config, _info, _parity, _snr
+from gradvar.cli import _config, _experiment, _info, _parity, _snr
 
 _INTERRUPTED = 130  # what a shell reports for SIGINT
 _USER_ERRORS = (
@@ -28,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="gradvar", description="Does my gradient carry signal, and how much?")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (_parity, _snr, _info, _config):
+    for module in (_parity, _snr, _experiment, _info, _config):
         command = commands.add_parser(module.NAME, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

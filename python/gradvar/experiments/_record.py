@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradvar._progress import Report
+from gradvar.statistics._snr import SignalToNoise
 
 Key = tuple[str, int, str]  # arm, size, metric
 
@@ -49,3 +50,8 @@ def series(record: Record, arm: str, metric: str) -> NDArray[np.float64]:
     """One metric of the summary as a curve against the size."""
     found = {n: v for (a, n, m), v in record.summary.items() if (a, m) == (arm, metric)}
     return curve(sorted(found), (found[size] for size in sorted(found)))
+
+
+def snr_metrics(snr: SignalToNoise, name: str = "snr") -> dict[str, float]:
+    low, high = snr.interval(0.95)
+    return {name: float(snr), f"{name}_low": low, f"{name}_high": high}

@@ -26,8 +26,8 @@ class Lines(Settings):
     steps: int = _option(20_000, 600, "steps of end_to_end")
     decomposition_steps: int = _option(2500, 600, "steps of decomposition")
     batch: int = _option(200, 50, "tuples in a step")
-    pool: int = _option(960_000, 64_000, "images for each pooled SNR", least=16_384)
-    samples: int = _option(240_000, 32_000, "images for each sampled SNR", least=1024)
+    images: int = _option(1_920_000, 96_000, "images for the SNR at initialisation", least=8192)
+    check_images: int = _option(960_000, 24_000, "images for the SNR after pretraining", least=8192)
 
 
 EXPERIMENTS: dict[str, type[Settings]] = {
