@@ -17,7 +17,9 @@ def _as_typed(value: Any) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = parser.add_subparsers(dest="name", required=True)
     for name, settings in EXPERIMENTS.items():
-        add = names.add_parser(name, help=settings.__doc__, description=settings.__doc__).add_argument
+        add = names.add_parser(
+            name, help=settings.__doc__, description=settings.__doc__
+        ).add_argument
         add("--out", type=Path, required=True, metavar="DIR", help="an unfinished run is resumed")
         add("--quick", action="store_true", help="small settings that still show the effect")
         add("--seed", type=int, default=0, metavar="S", help="for data, targets and weights")

@@ -19,6 +19,18 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Parity(Settings):
+    """Gradients that say nothing about the target."""
+
+    sizes: Sizes = _option((5, 10, 30), (5, 30), "input bits for training, d")
+    steps: int = _option(50_000, 10_000, "steps of SGD")
+    batch: int = _option(128, 128, "samples in a step")
+    exact_bits: int = _option(30, 22, "largest d of the exact variance", least=2, most=40)
+    periodic_sizes: Sizes = _option((2, 4, 8, 16), (2, 8), "dimensions of linear_periodic", least=2)
+    samples: int = _option(200_000, 30_000, "points for each linear_periodic variance", least=64)
+
+
+@dataclass(frozen=True)
 class Lines(Settings):
     """End-to-end training against decomposition, on tuples of images."""
 
@@ -30,8 +42,44 @@ class Lines(Settings):
     check_images: int = _option(960_000, 24_000, "images for the SNR after pretraining", least=8192)
 
 
+@dataclass(frozen=True)
+class Stocks(Settings):
+    """Two unbiased estimators of one gradient, with very different noise."""
+
+    sizes: Sizes = _option((10, 500, 1000, 2000), (10, 500), "stocks, k", least=2)
+    steps: int = _option(2500, 600, "steps of Adam")
+    batch: int = _option(100, 100, "samples in a step")
+    inputs: int = _option(1000, 1000, "one-hot inputs, d")
+    samples: int = _option(20_000, 5000, "samples for the noise at initialisation", least=64)
+
+
+@dataclass(frozen=True)
+class Conditioning(Settings):
+    """Encoding piecewise-linear curves, with well and badly conditioned models."""
+
+    sizes: Sizes = _option(
+        (25, 50, 100, 200, 400), (25, 50, 100), "lengths for the condition numbers", 4, 2000
+    )
+    length: int = _option(100, 100, "length of the training curves, n", least=4, most=2000)
+    steps: int = _option(50_000, 3000, "steps of SGD")
+    batch: int = _option(100, 100, "curves in a step")
+
+
+@dataclass(frozen=True)
+class Flat(Settings):
+    """Learning through a staircase, whose derivative is zero."""
+
+    sizes: Sizes = _option((100,), (100,), "input dimensions, d")
+    steps: int = _option(10_000, 1500, "steps of Adam")
+    batch: int = _option(256, 256, "samples in a step")
+
+
 EXPERIMENTS: dict[str, type[Settings]] = {
+    "parity": Parity,
     "lines": Lines,
+    "stocks": Stocks,
+    "conditioning": Conditioning,
+    "flat": Flat,
 }
 
 

@@ -72,7 +72,9 @@ def train(settings: Lines, arm: str, k: int, report: Report) -> Record:
 
     @torch.no_grad()
     def accuracy() -> float:
-        return float(((second(first(test_images))[:, 0] > 0) == (test_labels.prod(1) > 0)).double().mean())
+        return float(
+            ((second(first(test_images))[:, 0] > 0) == (test_labels.prod(1) > 0)).double().mean()
+        )
 
     optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()], RATE)
     stops = even_stops(settings.decomposition_steps if decomposed else settings.steps)

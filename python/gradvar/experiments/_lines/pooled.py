@@ -35,7 +35,9 @@ def signed_masses(labels: Tensor) -> Tensor:
     return labels.double() / (2 * counts)
 
 
-def mean_margin(second: nn.Sequential, scores: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:
+def mean_margin(
+    second: nn.Sequential, scores: Sequence[Tensor], labels: Sequence[Tensor]
+) -> Tensor:
     """The mean of y_1 ... y_k f over the tuples that take image j from pool j, in float64."""
     squash, hidden, _, output = second
     pools = [squash(pool) for pool in scores]
@@ -59,7 +61,9 @@ def mean_margin(second: nn.Sequential, scores: Sequence[Tensor], labels: Sequenc
     return margin
 
 
-def mean_gradient(last: nn.Linear, second: nn.Sequential, features: Tensor, labels: Tensor) -> Tensor:
+def mean_gradient(
+    last: nn.Linear, second: nn.Sequential, features: Tensor, labels: Tensor
+) -> Tensor:
     """An unbiased estimate of the end-to-end hinge's mean gradient, for the weights of `last`.
 
     `features` (N, k, width) and `labels` (N, k) are N independent tuples, in float64 like the
