@@ -26,11 +26,12 @@ FIGURE_SIZE = (8.6, 3.9)
 
 _LEVELS = 56
 _STEEPNESS = 10  # a sigmoid rises from 0.1 to 0.9 within 0.44, under half of the mean step's width
-_RATE = 0.003
+_LINEAR_RATE, _DEEP_RATE = 0.01, 0.001
 _TEST_SAMPLES = 4096
 
 _ARMS = ("gradient", "smooth", "end_to_end", "multiclass", "forward_only")
-_SMOOTH_BIASES = {"smooth": 0} | {f"smooth_bias_{bias}": bias for bias in (15, 30, 45)}
+# Further starts: inside the levels, at their edge and beyond them, with forward_only as a control.
+_STARTS = (("smooth", 15), ("smooth", 30), ("smooth", 45), ("forward_only", 45))
 
 
 class Task:
@@ -53,13 +54,18 @@ class Learner:
     network: nn.Module
     losses: Callable[[Tensor, Tensor], Tensor]  # of outputs and targets, one per sample
     predictions: Callable[[Tensor], Tensor]
+    rate: float = _DEEP_RATE
+
+
+def _name(arm: str, bias: int) -> str:
+    return f"{arm}_bias_{bias}" if bias else arm
 
 
 def _squared(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda outputs, y: (activation(outputs)[:, 0] - y) ** 2 / 2
 
 
-def _learner(arm: str, task: Task, rng: np.random.Generator) -> Learner:
+def _learner(arm: str, bias: int, task: Task, rng: np.random.Generator) -> Learner:
     d, levels = len(task.weights), torch.from_numpy(task.levels)
     if arm == "end_to_end":
         network = initialised(rng, *dense_layers(d, 100, 100, 100, 1))
@@ -78,22 +84,22 @@ def _learner(arm: str, task: Task, rng: np.random.Generator) -> Learner:
 
     layer = nn.Linear(d, 1)
     network = initialised(rng, layer)
+    nn.init.constant_(layer.bias, bias)
     forward_only = partial(torch_staircase, levels=task.levels)
     if arm == "forward_only":
         losses = _squared(forward_only)
     elif arm == "gradient":
         losses = _squared(sum_of_steps(lambda z: (1 + z.sign()) / 2))
     else:
-        nn.init.constant_(layer.bias, _SMOOTH_BIASES[arm])
         losses = _squared(sum_of_steps(lambda z: torch.sigmoid(_STEEPNESS * z)))
     # All three are tested through the true staircase.
-    return Learner(network, losses, lambda outputs: forward_only(outputs)[:, 0])
+    return Learner(network, losses, lambda outputs: forward_only(outputs)[:, 0], _LINEAR_RATE)
 
 
-def train(settings: Flat, arm: str, d: int, report: Report) -> Record:
+def train(settings: Flat, arm: str, bias: int, d: int, report: Report) -> Record:
     task, rng = Task(settings.seed, d), stream(settings.seed, "training")
-    learner = _learner(arm, task, stream(settings.seed, "weights"))
-    network = learner.network
+    learner = _learner(arm, bias, task, stream(settings.seed, "weights"))
+    name, network = _name(arm, bias), learner.network
     test_x, test_y = task.draw(_TEST_SAMPLES, stream(settings.seed, "test"))
     initial = gradvar.torch.per_sample_gradients(network, learner.losses, test_x, test_y)
     squared_norm = float(gradvar.squared_norms(initial).mean())
@@ -106,16 +112,17 @@ def train(settings: Flat, arm: str, d: int, report: Report) -> Record:
     def loss() -> float:
         return float(((learner.predictions(network(test_x)) - test_y) ** 2).mean())
 
-    advance = stepper(torch.optim.Adam(network.parameters(), _RATE, fused=True), batch_loss)
-    record = learning_curve((arm, d, "loss"), even_stops(settings.steps), advance, loss, report)
-    record.summary[arm, d, "squared_gradient_norm"] = squared_norm
+    advance = stepper(torch.optim.Adam(network.parameters(), learner.rate, fused=True), batch_loss)
+    record = learning_curve((name, d, "loss"), even_stops(settings.steps), advance, loss, report)
+    record.summary[name, d, "squared_gradient_norm"] = squared_norm
     return record
 
 
 def plan(settings: Flat) -> dict[str, Job]:
-    arms = dict.fromkeys([*_ARMS, *_SMOOTH_BIASES])
     return {
-        f"{arm}, d = {d}": partial(train, settings, arm, d) for d in settings.sizes for arm in arms
+        f"{_name(arm, bias)}, d = {d}": partial(train, settings, arm, bias, d)
+        for d in settings.sizes
+        for arm, bias in (*((arm, 0) for arm in _ARMS), *_STARTS)
     }
 
 
@@ -126,6 +133,8 @@ def draw(figure: Figure, record: Record, settings: Flat) -> None:
         for arm in _ARMS:
             arms.semilogy(*record.curves[arm, d, "loss"], label=arm)
         finish(arms, f"Five ways to learn, d = {d}", "step", "test squared error")
-        for (arm, bias), line in zip(_SMOOTH_BIASES.items(), ("-", "--", "-.", ":"), strict=True):
-            biases.semilogy(*record.curves[arm, d, "loss"], line, color="C1", label=f"bias {bias}")
-        finish(biases, "smooth, by its initial bias", "step", "")
+        lines = ("-", "--", "-.", ":", ":")
+        for (arm, bias), line in zip((("smooth", 0), *_STARTS), lines, strict=True):
+            style = {"color": f"C{_ARMS.index(arm)}", "label": f"{arm}, {bias}"}
+            biases.semilogy(*record.curves[_name(arm, bias), d, "loss"], line, **style)
+        finish(biases, "By initial bias", "step", "")

@@ -6,8 +6,6 @@ from typing import Any
 
 from gradvar._checks import one_of, whole_number
 
-Sizes = tuple[int, ...]
-
 
 def _option(paper: Any, quick: Any, meaning: str, least: int = 1, most: int | None = None) -> Any:
     return field(default=paper, metadata={"quick": quick, "help": meaning, "range": (least, most)})
@@ -22,11 +20,13 @@ class Settings:
 class Parity(Settings):
     """Gradients that say nothing about the target."""
 
-    sizes: Sizes = _option((5, 10, 30), (5, 30), "input bits for training, d")
+    sizes: tuple[int, ...] = _option((5, 10, 30), (5, 30), "input bits for training, d")
     steps: int = _option(50_000, 10_000, "steps of SGD")
     batch: int = _option(128, 128, "samples in a step")
     exact_bits: int = _option(30, 22, "largest d of the exact variance", least=2, most=40)
-    periodic_sizes: Sizes = _option((2, 4, 8, 16), (2, 8), "dimensions of linear_periodic", least=2)
+    periodic_sizes: tuple[int, ...] = _option(
+        (2, 4, 8, 16), (2, 8), "dimensions of linear_periodic", least=2
+    )
     samples: int = _option(200_000, 30_000, "points for each linear_periodic variance", least=64)
 
 
@@ -34,7 +34,7 @@ class Parity(Settings):
 class Lines(Settings):
     """End-to-end training against decomposition, on tuples of images."""
 
-    sizes: Sizes = _option((1, 2, 3, 4), (1, 3), "images in a tuple, k", most=8)
+    sizes: tuple[int, ...] = _option((1, 2, 3, 4), (1, 3), "images in a tuple, k", most=8)
     steps: int = _option(20_000, 600, "steps of end_to_end")
     decomposition_steps: int = _option(2500, 600, "steps of decomposition")
     batch: int = _option(200, 50, "tuples in a step")
@@ -46,7 +46,7 @@ class Lines(Settings):
 class Stocks(Settings):
     """Two unbiased estimators of one gradient, with very different noise."""
 
-    sizes: Sizes = _option((10, 500, 1000, 2000), (10, 500), "stocks, k", least=2)
+    sizes: tuple[int, ...] = _option((10, 500, 1000, 2000), (10, 500), "stocks, k", least=2)
     steps: int = _option(2500, 600, "steps of Adam")
     batch: int = _option(100, 100, "samples in a step")
     inputs: int = _option(1000, 1000, "one-hot inputs, d")
@@ -57,7 +57,7 @@ class Stocks(Settings):
 class Conditioning(Settings):
     """Encoding piecewise-linear curves, with well and badly conditioned models."""
 
-    sizes: Sizes = _option(
+    sizes: tuple[int, ...] = _option(
         (25, 50, 100, 200, 400), (25, 50, 100), "lengths for the condition numbers", 4, 2000
     )
     length: int = _option(100, 100, "length of the training curves, n", least=4, most=2000)
@@ -69,7 +69,7 @@ class Conditioning(Settings):
 class Flat(Settings):
     """Learning through a staircase, whose derivative is zero."""
 
-    sizes: Sizes = _option((100,), (100,), "input dimensions, d")
+    sizes: tuple[int, ...] = _option((100,), (100,), "input dimensions, d")
     steps: int = _option(10_000, 1500, "steps of Adam")
     batch: int = _option(256, 256, "samples in a step")
 
@@ -88,7 +88,7 @@ def options_of(name: str) -> list[Field[Any]]:
     return [option for option in fields(EXPERIMENTS[name]) if option.metadata]
 
 
-def _checked(option: Field[Any], value: Any) -> int | Sizes:
+def _checked(option: Field[Any], value: Any) -> int | tuple[int, ...]:
     name, limits = option.name, option.metadata["range"]
     if not isinstance(option.default, tuple):
         return whole_number(value, name, *limits)
