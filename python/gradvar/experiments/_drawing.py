@@ -11,7 +11,8 @@ def finish(axes: Axes, title: str, xlabel: str, ylabel: str, **legend: Any) -> N
     axes.set_title(title, fontsize="medium", fontweight="bold", loc="left")
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.grid(alpha=0.25)
-    axes.legend(fontsize="small", **legend)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(fontsize="small", **legend)
 
 
 def intervals(

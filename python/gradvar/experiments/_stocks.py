@@ -1,6 +1,7 @@
 """`stocks`: two unbiased estimators of one gradient, with very different noise."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -19,9 +20,12 @@ from gradvar.experiments._schedule import even_stops, learning_curve
 from gradvar.experiments._settings import Stocks
 from gradvar.statistics._snr import SignalToNoise
 
-FIGURE_SIZE = (8.6, 3.9)
+FIGURE_SIZE = (9.6, 3.9)
 
 _LINES = {"decomposition": "-", "end_to_end": "--"}
+
+# A one-hot input makes the bias redundant, but it is shared, so it couples the inputs' training.
+_VARIANTS = {"": "Training", "_no_bias": "Training without the bias"}
 
 
 class Market:
@@ -50,8 +54,9 @@ class Market:
         return -(z * logits.softmax(1)).sum(1)
 
 
-def train(settings: Stocks, arm: str, k: int, report: Report) -> Record:
+def train(settings: Stocks, arm: str, variant: str, k: int, report: Report) -> Record:
     market, rng = Market(settings, k), stream(settings.seed, f"training {k}")
+    market.bias.requires_grad_(not variant)
     every_input = torch.arange(settings.inputs)
 
     def batch_loss() -> Tensor:
@@ -64,7 +69,8 @@ def train(settings: Stocks, arm: str, k: int, report: Report) -> Record:
 
     adam = torch.optim.Adam([market.weight, market.bias], 0.1, (0.9, 0.99), 1e-5, fused=True)
     advance = stepper(adam, batch_loss)
-    return learning_curve((arm, k, "loss"), even_stops(settings.steps), advance, loss, report)
+    key = (arm + variant, k, "loss")
+    return learning_curve(key, even_stops(settings.steps), advance, loss, report)
 
 
 def at_initialisation(settings: Stocks, k: int, report: Report) -> Record:
@@ -95,20 +101,23 @@ def plan(settings: Stocks) -> dict[str, Job]:
     jobs: dict[str, Job] = {}
     for k in settings.sizes:
         jobs[f"noise, k = {k}"] = partial(at_initialisation, settings, k)
-        jobs |= {f"{arm}, k = {k}": partial(train, settings, arm, k) for arm in _LINES}
+        for variant, arm in product(_VARIANTS, _LINES):
+            jobs[f"{arm}{variant}, k = {k}"] = partial(train, settings, arm, variant, k)
     return jobs
 
 
 def draw(figure: Figure, record: Record, settings: Stocks) -> None:
-    training, noise = figure.subplots(1, 2, width_ratios=(3, 2))
+    panels = dict(zip([*_VARIANTS, "noise"], figure.subplots(1, 3), strict=True))
     key = [Line2D([], [], color="black", linestyle=line, label=arm) for arm, line in _LINES.items()]
-    for number, k in enumerate(settings.sizes):
-        key.append(Line2D([], [], color=f"C{number}", linewidth=5, label=f"k = {k}"))
-        for arm, line in _LINES.items():
-            training.plot(*record.curves[arm, k, "loss"], line, color=f"C{number}")
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
-    finish(training, "Training", "step", "expected loss (best: −1)", handles=key, **place)
+    colors = {k: f"C{number}" for number, k in enumerate(settings.sizes)}
+    key += [Line2D([], [], color=c, linewidth=5, label=f"k = {k}") for k, c in colors.items()]
+    figure.legend(handles=key, loc="outside lower center", ncols=6, fontsize="small")
+    for variant, title in _VARIANTS.items():
+        for (k, color), (arm, line) in product(colors.items(), _LINES.items()):
+            panels[variant].plot(*record.curves[arm + variant, k, "loss"], line, color=color)
+        finish(panels[variant], title, "step", "expected loss (best: −1)")
 
+    noise = panels["noise"]
     for arm, line in _LINES.items():
         noise.loglog(*series(record, arm, "noise"), "o" + line, color="black", label=arm)
     sizes, quiet = series(record, "decomposition", "noise")

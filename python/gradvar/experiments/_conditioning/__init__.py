@@ -59,7 +59,7 @@ def draw(figure: Figure, record: Record, settings: Conditioning) -> None:
             axes.plot(*record.curves[arm, n, f"decoded_after_{step}"], label=arm)
         finish(axes, f"Decoded after {step:,} steps", "x", "f(x)")
         axes.label_outer()
-        axes.get_legend().remove()
+        axes.legend().remove()
     top.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
 
     errors = middle.subplots(1, 2)

@@ -45,11 +45,15 @@ class Encoder(Protocol):
 
 @compiled
 def _filter_steps(curves: Matrix, codes: Matrix, taps: Matrix, mix: Matrix, rate: float) -> None:
-    """SGD on the taps of `windows @ mix`. Mixing the taps and the gradient is the same, for less."""
+    """SGD on the taps of `windows @ mix`, which mixes the taps rather than every window."""
     steps, batch, n = curves.shape
     padded = np.zeros(n + 2)
     for step in range(steps):
-        a, b, c = (mix * taps).sum(axis=1)
+        a = b = c = 0.0
+        for tap in range(TAPS):
+            a += mix[0, tap] * taps[tap]
+            b += mix[1, tap] * taps[tap]
+            c += mix[2, tap] * taps[tap]
         by_a = by_b = by_c = 0.0
         for row in range(batch):
             for t in range(n):
@@ -102,7 +106,7 @@ class Autoencoder:
 
     def __init__(self, settings: Conditioning) -> None:
         n = settings.length
-        layers = *dense_layers(n, 500, 100, 6), *dense_layers(6, 100, 100, n)
+        layers = dense_layers(n, 500, 100, 6, 100, 100, n)
         self.network = initialised(stream(settings.seed, "autoencoder"), *layers)
         rate = _AUTOENCODER_RATE * min(1, settings.batch / 100)
         self.optimizer = torch.optim.SGD(self.network.parameters(), rate)
