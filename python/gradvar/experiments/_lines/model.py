@@ -13,7 +13,6 @@ from gradvar.experiments._schedule import even_stops, learning_curve
 from gradvar.experiments._settings import Lines
 
 RATE = 0.001
-_TEST_TUPLES = 2000
 _IMAGES_IN_CACHE = 100  # on a CPU, a larger batch costs up to 1.7 times as much per image
 
 
@@ -61,7 +60,7 @@ def train(settings: Lines, arm: str, k: int, report: Report) -> Record:
     """Both arms start from the same weights and see the same tuples."""
     first, second = Scorer(settings.seed), combiner(settings.seed, k)
     rng = stream(settings.seed, f"training {k}")
-    test_images, test_labels = tuples(_TEST_TUPLES, k, stream(settings.seed, f"test {k}"))
+    test_images, test_labels = tuples(settings.test_tuples, k, stream(settings.seed, f"test {k}"))
     decomposed = arm == "decomposition"
 
     def batch_loss() -> Tensor:
