@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from gradvar.experiments._lines import pooled
 from gradvar.experiments._lines.model import combiner, hinge
 from gradvar.experiments._lines.pooled import mean_gradient
 from gradvar.experiments._lines.snr import pooled_metrics
@@ -18,10 +19,15 @@ def problem(count, k):
     return last, combiner(0, k).double(), features, labels
 
 
-@pytest.mark.parametrize("k", [1, 2, 3, 4])
-def test_it_is_the_mean_over_all_tuples(k):
-    last, second, features, labels = problem(10, k)
-    rows = torch.cartesian_prod(*[torch.arange(10)] * k).reshape(-1, k)
+# The grid blurs a tuple that lies within a node of a kink. Among 10,000 tuples that averages out;
+# among 100 it takes a finer grid.
+@pytest.mark.parametrize(
+    ("k", "count", "refinement"), [(1, 10_000, 1), (2, 100, 1), (3, 22, 1), (4, 10, 1), (2, 10, 16)]
+)
+def test_it_is_the_mean_over_all_tuples(k, count, refinement, monkeypatch):
+    monkeypatch.setattr(pooled, "_NODES", pooled._NODES * refinement)
+    last, second, features, labels = problem(count, k)
+    rows = torch.cartesian_prod(*[torch.arange(count)] * k).reshape(-1, k)
     losses = []
     for turn in range(k):
         pools = torch.arange(k).roll(turn)
