@@ -19,15 +19,20 @@ def problem(count, k):
     return last, combiner(0, k).double(), features, labels
 
 
-# The grid blurs a tuple that lies within a node of a kink. Among 10,000 tuples that averages out;
-# among 100 it takes a finer grid.
-@pytest.mark.parametrize(
-    ("k", "count", "refinement"), [(1, 10_000, 1), (2, 100, 1), (3, 22, 1), (4, 10, 1), (2, 10, 16)]
-)
-def test_it_is_the_mean_over_all_tuples(k, count, refinement, monkeypatch):
-    monkeypatch.setattr(pooled, "_NODES", pooled._NODES * refinement)
-    last, second, features, labels = problem(count, k)
-    rows = torch.cartesian_prod(*[torch.arange(count)] * k).reshape(-1, k)
+@pytest.mark.parametrize("k", [1, 2, 3, 4])
+def test_the_grid_is_fine_enough_for_a_pool_of_real_size(k, monkeypatch):
+    found = mean_gradient(*problem(4000, k))
+    monkeypatch.setattr(pooled, "_NODES", 4 * pooled._NODES)
+    finer = mean_gradient(*problem(4000, k))
+    assert (found - finer).norm() < 0.01 * finer.norm()
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 4])
+def test_it_is_the_mean_over_all_tuples(k, monkeypatch):
+    # A pool small enough to list needs a finer grid: each tuple near a kink counts for much.
+    monkeypatch.setattr(pooled, "_NODES", 4 * pooled._NODES)
+    last, second, features, labels = problem(10, k)
+    rows = torch.cartesian_prod(*[torch.arange(10)] * k).reshape(-1, k)
     losses = []
     for turn in range(k):
         pools = torch.arange(k).roll(turn)
