@@ -48,7 +48,7 @@ class Stocks(Settings):
     """Two unbiased estimators of one gradient, with very different noise."""
 
     sizes: tuple[int, ...] = _option((10, 500, 1000, 2000), (10, 500), "stocks, k", least=2)
-    steps: int = _option(2500, 600, "steps of Adam")
+    steps: int = _option(2500, 2500, "steps of Adam")
     batch: int = _option(100, 100, "samples in a step")
     inputs: int = _option(1000, 1000, "one-hot inputs, d")
     samples: int = _option(20_000, 5000, "samples for the noise at initialisation", least=64)

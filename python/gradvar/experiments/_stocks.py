@@ -25,7 +25,7 @@ FIGURE_SIZE = (9.6, 3.9)
 _LINES = {"decomposition": "-", "end_to_end": "--"}
 
 # A one-hot input makes the bias redundant, but it is shared, so it couples the inputs' training.
-_VARIANTS = {"": "Training", "_no_bias": "Training without the bias"}
+_VARIANTS = {"": "Training", "_no_bias": "Without the bias"}
 
 
 class Market:
@@ -122,4 +122,6 @@ def draw(figure: Figure, record: Record, settings: Stocks) -> None:
         noise.loglog(*series(record, arm, "noise"), "o" + line, color="black", label=arm)
     sizes, quiet = series(record, "decomposition", "noise")
     noise.plot(sizes, sizes * quiet, "+", color="tab:red", markersize=14, label="k × decomposition")
-    finish(noise, "Noise at initialisation", "stocks, k", "variance of one gradient")
+    finish(
+        noise, "Noise at initialisation", "stocks, k", "variance of one gradient", handlelength=3
+    )
