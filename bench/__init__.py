@@ -1,4 +1,4 @@
 """Benchmarks. Run `python -m bench --help` in a checkout."""
 
 # In the order in which `check_gpu` runs them.
-GPU_SUITES = ("reductions", "parity", "per_sample", "monitor")
+GPU_SUITES = ("reductions", "parity", "per_sample", "fwht", "monitor", "classes", "targets")

@@ -14,7 +14,16 @@ from bench.harness import Run
 from gradvar import _native
 from gradvar._backend.runtimes import working_runtime
 
-SUITES = ("parity", "classes", "closed_form", "targets", "fwht", "reductions", "per_sample", "monitor")
+SUITES = (
+    "parity",
+    "classes",
+    "closed_form",
+    "targets",
+    "fwht",
+    "reductions",
+    "per_sample",
+    "monitor",
+)
 
 
 def _machine(device: str) -> dict[str, Any]:

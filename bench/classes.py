@@ -65,12 +65,12 @@ def _per_parameter(net: gradvar.MLP) -> Any:
 
 
 def _bare_transforms(d: int, count: int) -> Contender:
-    from fht_cpu import fht
-
     threads = ceilings.threads()
     rows = np.zeros((threads, 2**d), np.float32)
 
     def transform() -> None:
+        from fht_cpu import fht
+
         for _ in range(count // threads):
             fht(rows, num_threads=threads)
 

@@ -70,27 +70,29 @@ def _on_cpu(run: Run, shape: tuple[int, ...], dtype: str, threads: int) -> None:
 def _on_gpu(run: Run, rows: int, bits: int, dtype: str) -> None:
     x = torch.randn(rows, 2**bits, device=run.device).to(getattr(torch, dtype))
     exact = torch.from_numpy(reference.fwht(x[-1].double().cpu().numpy())).to(run.device)
-    out = torch.empty_like(x)
     case = f"fwht, {rows} x 2^{bits} {dtype}"
-    seconds = run.compare(
-        case,
-        {
+
+    def contenders_for(x: torch.Tensor, out: torch.Tensor) -> dict[str, Contender]:
+        return {
             "gradvar": lambda: gradvar.fwht(x, out=out),
             "plain copy": lambda: (out.copy_(x), None)[1],
-        },
-        lambda got: relative_error(got[-1], exact),
-        rounds=3,
-    )
-    share = 100 * seconds["plain copy"] / seconds["gradvar"]
-    run.note(case, "share of the plain copy's bandwidth", share, "%")
+        }
+
+    contenders = run.rotated(contenders_for, x, torch.empty_like(x))
+    seconds = run.compare(case, contenders, lambda got: relative_error(got[-1], exact), rounds=3)
+    copies = seconds["gradvar"] / seconds["plain copy"]
+    if bits <= 15:
+        run.goal(case, "share of copy bandwidth", 100 / copies, "%", least=80)
+    else:
+        run.goal(case, "time", copies, "copies", most=3)
 
 
 def main(run: Run) -> None:
     shrink = 8 if run.quick else 0
     if run.on_gpu:
-        # 2^28 elements are far more than L2 holds, and outlast the Python around a launch.
-        for dtype in ("float16", "bfloat16", "float32", "float64"):
-            for bits in range(8, 16):
+        # 2^28 elements outlast the Python around a launch.
+        for dtype in ("float32", "float16", "float64"):
+            for bits in range(8, 16) if dtype == "float32" else (8, 12, 15):
                 _on_gpu(run, 2 ** (28 - shrink - bits), bits, dtype)
             for rows in (1, 16):
                 _on_gpu(run, rows, 24 - shrink, dtype)

@@ -5,6 +5,7 @@ import pytest
 
 import gradvar
 from gradvar import per_sample
+from gradvar.reference import fwht as reference
 
 VALUES = np.random.default_rng(0).integers(-8, 9, (40, 3, 64)) / 4  # exact in every dtype
 
@@ -14,6 +15,7 @@ CALLS = {
     "variance": (lambda x: gradvar.moments(x).variance, lambda x: x.var(axis=0, ddof=1)),
     "materialize": (lambda x: per_sample.dense(x, x).materialize(), lambda x: x.mT @ x),
     "sum": (lambda x: per_sample.dense(x, x).sum(), lambda x: (x.mT @ x).sum(axis=0)),
+    "fwht": (gradvar.fwht, reference.fwht),
     "layer norms": (
         lambda x: per_sample.dense(x, x).squared_norms(),
         lambda x: np.square(x.mT @ x).sum(axis=(1, 2)),
@@ -36,7 +38,7 @@ class Torch:
 
     def get(self, array):
         assert array.is_cuda
-        return array.cpu().numpy()
+        return array.cpu().double().numpy()  # NumPy has no bfloat16
 
     def side_stream(self):
         return self.module.cuda.stream(self.module.cuda.Stream())

@@ -73,8 +73,25 @@ def parities(backend, dtype):
     ]
 
 
+def transforms(backend, dtype):
+    tiles = [gradvar.fwht(backend.put(normal(dtype, 2**bits))) for bits in range(12, 17)]
+    ragged, strided = backend.put(normal(dtype, 8, 3)), backend.put(normal(dtype, 3, 16)[:, ::2])
+    return [*tiles, gradvar.fwht(ragged, 0), gradvar.fwht(strided)]
+
+
+def targets(backend, dtype):
+    def plugin(count, classes, *widths):
+        factors = [backend.put(normal(dtype, count, width)) for width in widths]
+        grads = per_sample.dense(*factors) if len(factors) == 2 else factors[0]
+        return gradvar.target_variance(grads, normal(dtype, classes, count)).plugin
+
+    return [plugin(37, 70, 9, 20), plugin(9, 5, 3000), plugin(9000, 2, 3)]
+
+
 CASES = [(arrays, dtype) for dtype in FLOATS] + [
-    (calls, dtype) for calls in (large_arrays, layers, parities) for dtype in FLOATS[:2]
+    (calls, dtype)
+    for calls in (large_arrays, layers, parities, transforms, targets)
+    for dtype in FLOATS[:2]
 ]
 
 

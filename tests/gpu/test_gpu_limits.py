@@ -46,6 +46,15 @@ def test_a_result_past_2_to_the_31(torch, positions):
         assert torch.equal(part, factor.mT @ factor)
 
 
+@pytest.mark.parametrize("length", [2**8, 2**22])
+def test_a_transform_past_2_to_the_31(torch, length):
+    a, b = small_integers(torch, ELEMENTS // length), small_integers(torch, length)
+    x, transformed = a[:, None] * b, gradvar.fwht(b.cpu()).cuda()
+    gradvar.fwht(x, out=x)
+    for part, factors in zip(x.chunk(16), a.chunk(16), strict=True):
+        assert torch.equal(part, factors[:, None] * transformed)
+
+
 @pytest.mark.parametrize("far_axis", [0, 1, 2])
 def test_a_small_view_of_a_large_array(torch, far_axis):
     values, strides = VALUES[:3, :, :4], [64, 16, 1]
