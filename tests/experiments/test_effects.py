@@ -18,7 +18,7 @@ def run(tmp_path):
 
 
 def test_parity(run):
-    small = {"exact_bits": 12, "periodic_sizes": [2, 6], "samples": 10_000}
+    small = {"exact_bits": 12, "periodic_sizes": [2, 6], "samples": 60_000}
     results = run("parity", sizes=[5, 24], steps=3000, **small)
     found = results.summary
     assert found["sgd", 5, "accuracy"] == 1

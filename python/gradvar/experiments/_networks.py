@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 def dense_layers(*widths: int) -> list[nn.Module]:
     """ReLU follows every layer but the last."""
-    return [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())][:-1]
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return layers[:-1]
 
 
 def initialised(rng: np.random.Generator, *layers: nn.Module) -> nn.Sequential:

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import product
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from gradvar.statistics._snr import SignalToNoise
 
 FIGURE_SIZE = (9.6, 3.9)
 
-_LINES = {"decomposition": "-", "end_to_end": "--"}
+_LINES: dict[str, Literal["-", "--"]] = {"decomposition": "-", "end_to_end": "--"}
 
 # A one-hot input makes the bias redundant, but it is shared, so it couples the inputs' training.
 _VARIANTS = {"": "Training", "_no_bias": "Without the bias"}

@@ -36,7 +36,7 @@ def whitening(x: ArrayLike, *, ridge: float = 0.0) -> Whitening:
     count, d = samples.shape
 
     # From x itself: forming C would square the condition number and lose the small directions.
-    root = np.linalg.qr(samples, mode="r") / math.sqrt(count)
+    root = np.asarray(np.linalg.qr(samples, mode="r")) / math.sqrt(count)
     _, scales, directions = np.linalg.svd(root)
     scales = np.pad(scales, (0, d - len(scales)))
     rank = int((scales > scales[0] * max(count, d) * np.finfo(np.float64).eps).sum())

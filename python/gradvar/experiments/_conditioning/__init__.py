@@ -29,7 +29,7 @@ def _draw_condition_numbers(axes: Axes, record: Record, sizes: tuple[int, ...]) 
     for arm in _LINEAR_ARMS:
         points, label = series(record, arm, "condition_number"), arm
         if len(sizes) > 1 and arm != "whitened":
-            label += f", $n^{{{np.polyfit(*np.log(points), 1)[0]:.1f}}}$"
+            label += f", $n^{{{np.polyfit(np.log(points[0]), np.log(points[1]), 1)[0]:.1f}}}$"
         axes.loglog(*points, "o-", label=label)
     axes.set_xticks(sizes, map(str, sizes))
     axes.minorticks_off()
@@ -51,7 +51,7 @@ def _draw_expected_iterate(axes: Axes, record: Record, n: int) -> None:
 
 def draw(figure: Figure, record: Record, settings: Conditioning) -> None:
     n, steps = settings.length, snapshots(settings.steps)
-    top, middle, bottom = figure.subfigures(3, 1, height_ratios=(1, 0.9, 1.1))
+    top, middle, bottom = figure.subfigures(3, 1, squeeze=False, height_ratios=(1, 0.9, 1.1))[:, 0]
     row = top.subplots(1, len(steps), sharey=True, squeeze=False)[0]
     for axes, step in zip(row, steps, strict=True):
         axes.plot(*record.curves["dense", n, "true_curve"], "0.8", linewidth=6, label="true curve")

@@ -11,8 +11,8 @@ from gradvar.experiments._settings import Lines
 
 FIGURE_SIZE = (8.6, 7.0)
 
-_POOLED = {"color": "black", "fmt": "o-", "markersize": 4}
-_SAMPLED = {"color": "tab:purple", "fmt": "D", "markersize": 4}
+_POOLED: dict[str, Any] = {"color": "black", "fmt": "o-", "markersize": 4}
+_SAMPLED: dict[str, Any] = {"color": "tab:purple", "fmt": "D", "markersize": 4}
 _BESIDE = 0.1  # sampled values stand this far from pooled ones
 
 

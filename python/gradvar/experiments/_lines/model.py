@@ -21,20 +21,22 @@ class Scorer(nn.Module):
 
     def __init__(self, seed: int) -> None:
         super().__init__()
+        self.last = nn.Linear(100, 1)
         layers = initialised(
             stream(seed, "scorer"),
             *(nn.Conv2d(1, 16, 5, padding=2), nn.MaxPool2d(2)),
             *(nn.Conv2d(16, 16, 5, padding=2), nn.MaxPool2d(2)),
             nn.Flatten(),
-            *dense_layers(16 * (IMAGE_SIDE // 4) ** 2, 50, 100, 1),
+            *dense_layers(16 * (IMAGE_SIDE // 4) ** 2, 50, 100),
+            *(nn.ReLU(), self.last),
         )
-        self.body, self.last = layers[:-1], layers[-1]
+        self.body = layers[:-1]
 
     def features(self, images: Tensor) -> Tensor:
         """The last layer's inputs (..., 100), for images (..., 28, 28)."""
         # Channels-last strides, which every layer then keeps, halve the time of a step.
         flat = images.reshape(-1, IMAGE_SIDE, IMAGE_SIDE, 1).permute(0, 3, 1, 2)
-        features = torch.cat([self.body(part) for part in flat.split(_IMAGES_IN_CACHE)])
+        features = torch.cat([self.body(part) for part in torch.split(flat, _IMAGES_IN_CACHE)])
         return features.reshape(*images.shape[:-2], -1)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -40,6 +40,8 @@ def mean_margin(
 ) -> Tensor:
     """The mean of y_1 ... y_k f over the tuples that take image j from pool j, in float64."""
     squash, hidden, _, output = second
+    assert isinstance(hidden, nn.Linear)
+    assert isinstance(output, nn.Linear)
     pools = [squash(pool) for pool in scores]
     everything = torch.cat(pools).detach()
     lowest, span = everything.min(), everything.max() - everything.min()
