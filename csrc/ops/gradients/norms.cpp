@@ -3,7 +3,7 @@
 
 #include "core/each.h"
 #include "ops/form/op.h"
-#include "ops/gradients/norm_jobs.h"
+#include "ops/gradients/cpu.h"
 #include "ops/gradients/routes.h"
 
 namespace gradvar::gradients {
@@ -26,9 +26,20 @@ void norms_by_forming(Call& call, const Gradients& gradients, double* norms, boo
   });
 }
 
+// Transposing the factors pays only where many positions share the cost, or the features are few.
+bool suits_direct_gram(const View& view) {
+  return !view.windowed && is_contiguous(view, view.features) && view.features.length >= 32 &&
+         view.positions.length <= lesser<i64>(view.features.length, 128);
+}
+
 // gram[sample][position of a][position of b] = the inner product over features.
 template <class T>
 void form_gram(Call& call, const View& a, const View& b, i64 samples, T* gram) {
+  if (!call.on_gpu() && a.dtype == b.dtype && suits_direct_gram(a) && suits_direct_gram(b)) {
+    return for_rows(
+        call, DirectGram{a, b, gram, &a == &b}, samples * ceil_div(a.positions.length, kGramSide),
+        ceil_div(b.positions.length * a.features.length, 16), GRADVAR_DISPATCH(gram_strips<T>));
+  }
   const form::Band band{0, a.positions.length, b.positions.length};
   form::run<T>(call, form::Product{transposed(a),
                                    transposed(b),
@@ -68,11 +79,11 @@ void norms_by_grams(Call& call, const Gradients& gradients, double* norms, bool 
         }
         form_gram(call, a.right, b.right, slice.samples, right);
         const double weight = (i == j ? 1 : 2) * a.factor * b.factor;
-        reduce_each(
-            call,
-            GramProduct{
-                {}, left, right, kDtype<T>, entries, weight, i == j, i > 0, own_norms, scales},
-            slice.samples, entries);
+        const GramProduct job{{},     left,   right, kDtype<T>, entries,
+                              weight, i == j, i > 0, own_norms, scales};
+        call.on_gpu()
+            ? reduce_each(call, job, slice.samples, entries)
+            : for_rows(call, job, slice.samples, entries, GRADVAR_DISPATCH(gram_products<T>));
       }
     }
     reduce_each(call, CheckNorms{{}, own_norms, scales, redo}, 1, slice.samples);
