@@ -56,6 +56,7 @@ def layers(backend, dtype):
         *everything(per_sample.scale(given(3, 40, 7), given(3, 40, 7))),
         *everything(table),
         per_sample.dense(given(2, 37, 132), given(2, 37, 136)).materialize(),
+        per_sample.bias(given(1, 1100)).materialize(),
         tied.squared_norms(),
     ]
 
