@@ -83,9 +83,16 @@ def test_stocks(run):
     found = run("stocks", sizes=[400], inputs=100, batch=20, steps=500, samples=2000).summary
     ratio = found["end_to_end", 400, "noise"] / found["decomposition", 400, "noise"]
     assert ratio == pytest.approx(400, rel=0.1)
-    assert found["decomposition", 400, "loss"] < -0.95
-    assert found["end_to_end", 400, "loss"] > -0.8
     assert found["end_to_end_no_bias", 400, "loss"] < -0.95
+
+
+def test_end_to_end_stalls_on_stocks():
+    # With a few hundred inputs it does not, so these are the paper's sizes.
+    def final_loss(arm):
+        return _stocks.train(Stocks(0), arm, "", 500, lambda done: None).summary[arm, 500, "loss"]
+
+    assert final_loss("decomposition") < -0.95
+    assert final_loss("end_to_end") > -0.8
 
 
 def test_the_stock_estimators_have_one_mean():

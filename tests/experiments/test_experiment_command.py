@@ -2,8 +2,10 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,6 +90,15 @@ def test_an_interrupted_run_keeps_its_arms_and_resumes(
     assert started.count("decomposition") == 1
     for name in ("summary.csv", "curves.csv"):
         assert contents(tmp_path)[name] == contents(finished[0])[name]
+
+
+def test_an_unfinished_run_of_version_1_resumes(tmp_path, capsys, blank_figure):
+    folder = shutil.copytree(Path(__file__).parents[1] / "samples/experiment-v1", tmp_path / "run")
+    saved = (folder / "summary.csv").read_text()
+    results = experiments.run("stocks", folder, **SMALL)
+    assert capsys.readouterr().err.count("kept from the earlier run") == 2
+    assert (folder / "summary.csv").read_text().startswith(saved)
+    assert ("end_to_end", 3, "loss") in results.summary
 
 
 @pytest.mark.parametrize("name", ["summary.csv", "settings.json", "figure.png"])

@@ -23,6 +23,7 @@ from gradvar.experiments._settings import Flat
 from gradvar.experiments._staircase import torch_staircase
 
 FIGURE_SIZE = (8.6, 3.9)
+_LEGEND = {"loc": "lower center", "ncols": 3, "columnspacing": 0.8}
 
 _LEVELS = 56
 _STEEPNESS = 10  # a sigmoid rises from 0.1 to 0.9 within 0.44, under half of the mean step's width
@@ -132,9 +133,10 @@ def draw(figure: Figure, record: Record, settings: Flat) -> None:
     for d, (arms, biases) in zip(settings.sizes, rows, strict=True):
         for arm in _ARMS:
             arms.semilogy(*record.curves[arm, d, "loss"], label=arm)
-        finish(arms, f"Five ways to learn, d = {d}", "step", "test squared error")
+        finish(arms, f"Five ways to learn, d = {d}", "step", "test squared error", **_LEGEND)
         lines = ("-", "--", "-.", ":", ":")
         for (arm, bias), line in zip((("smooth", 0), *_STARTS), lines, strict=True):
             style = {"color": f"C{_ARMS.index(arm)}", "label": f"{arm}, {bias}"}
             biases.semilogy(*record.curves[_name(arm, bias), d, "loss"], line, **style)
-        finish(biases, "By initial bias", "step", "")
+        finish(biases, "By initial bias", "step", "", **_LEGEND)
+        biases.set_ylim(bottom=biases.get_ylim()[0] / 15)  # room for the legends

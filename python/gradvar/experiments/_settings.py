@@ -35,11 +35,11 @@ class Lines(Settings):
     """End-to-end training against decomposition, on tuples of images."""
 
     sizes: tuple[int, ...] = _option((1, 2, 3, 4), (1, 3), "images in a tuple, k", most=8)
-    steps: int = _option(20_000, 600, "steps of end_to_end")
-    decomposition_steps: int = _option(2500, 600, "steps of decomposition")
-    batch: int = _option(200, 50, "tuples in a step")
-    test_tuples: int = _option(2000, 500, "tuples for each test accuracy")
-    images: int = _option(1_920_000, 96_000, "images for the SNR at initialisation", least=8192)
+    steps: int = _option(20_000, 300, "steps of end_to_end")
+    decomposition_steps: int = _option(2500, 300, "steps of decomposition")
+    batch: int = _option(200, 40, "tuples in a step")
+    test_tuples: int = _option(2000, 300, "tuples for each test accuracy")
+    images: int = _option(1_920_000, 64_000, "images for the SNR at initialisation", least=8192)
     check_images: int = _option(960_000, 24_000, "images for the SNR after pretraining", least=8192)
 
 

@@ -46,7 +46,7 @@ def _draw_expected_iterate(axes: Axes, record: Record, n: int) -> None:
     axes.plot([1, half_kappa, half_kappa], [0.5, 0.5, 0.01], "k:", label="0.5, for κ/2 steps")
     axes.set_ylim(0.01, highest)
     title, distance_label = "Theorem 3: dense's expected iterate", "distance from $W^{-1}$"
-    finish(axes, title, "step", distance_label, loc="upper right")
+    finish(axes, title, "step", distance_label, loc="lower left")
 
 
 def draw(figure: Figure, record: Record, settings: Conditioning) -> None:
@@ -66,12 +66,14 @@ def draw(figure: Figure, record: Record, settings: Conditioning) -> None:
     for arm in _ARMS:
         for axes, metric in zip(errors, ("loss", "decoded_error"), strict=True):
             if (arm, metric) != ("autoencoder", "loss"):  # it learns a code of its own
-                axes.loglog(*record.curves[arm, n, metric][:, 1:], label=arm)
+                width = 4 if (arm, metric) == ("dense", "loss") else None  # conv lies on top
+                axes.semilogy(*record.curves[arm, n, metric], label=arm, linewidth=width)
     for axes, title in zip(
         errors, ("Error of the code", "Error of the decoded curve"), strict=True
     ):
-        axes.set_ylim(bottom=max(1e-6, axes.get_ylim()[0]))
-        finish(axes, title, "step", "test squared error")
+        axes.set_xscale("symlog", linthresh=1, linscale=0.5)  # which has room for step 0
+        axes.set(xlim=(0, None), ylim=(max(1e-8, axes.get_ylim()[0]), None))
+        finish(axes, title, "step", "test squared error", loc="lower right")
 
     hessian, theorem = bottom.subplots(1, 2)
     _draw_condition_numbers(hessian, record, settings.sizes)
