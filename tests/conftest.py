@@ -25,6 +25,12 @@ settings.load_profile("seeded")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Workers share the cores, so a thread that waits must not spin."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would skip")
 

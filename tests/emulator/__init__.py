@@ -1,6 +1,7 @@
 """A GPU runtime whose kernels are the installed CUDA sources, run on the host."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import mmap
@@ -33,8 +34,10 @@ class Emulator:
         headers = ["g++", "-E", "-P", f"-I{self._kernels}", f'-DKERNEL_SOURCE="{source}"', _DRIVER]
         text = subprocess.run(headers, check=True, capture_output=True).stdout
         library = self._cache / f"{hashlib.sha256(text + repr(_FLAGS).encode()).hexdigest()}.so"
-        if not library.exists():
-            subprocess.run(["g++", *_FLAGS, *headers[3:], "-o", library], check=True)
+        with library.with_suffix(".lock").open("w") as lock:  # pytest's workers share the cache
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                subprocess.run(["g++", *_FLAGS, *headers[3:], "-o", library], check=True)
         entry = ctypes.CDLL(str(library)).emulate
         entry.argtypes = [ctypes.c_char_p, *[ctypes.c_uint] * 3, ctypes.c_char_p, ctypes.c_size_t]
         entry.restype = ctypes.c_char_p

@@ -3,7 +3,6 @@
 // A fiber runs until it reaches a barrier or a shuffle. Blocks, warps and lanes go in a new random
 // order each time, so a missing barrier shows as a wrong value. Shared memory starts as NaN.
 #include <math.h>
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -17,10 +16,12 @@
 
 namespace emulator {
 
+using JumpBuffer = void* [5];
+
 enum class State { kNew, kAtBarrier, kAtShuffle, kFinished };
 
 struct Fiber {
-  jmp_buf resume;
+  JumpBuffer resume;
   State state;
   unsigned long long offered, received;
   int source_lane;
@@ -31,23 +32,29 @@ struct Kernel {
   size_t parameter_bytes;
 };
 
-constexpr size_t kStackBytes = 64 << 10, kMaxThreads = 1024, kMaxSharedBytes = 48 << 10;
+// Not a power of two, or the tops of all stacks would compete for a few lines of the cache.
+constexpr size_t kStackBytes = (64 << 10) + 320;
+constexpr size_t kMaxThreads = 1024, kMaxSharedBytes = 48 << 10;
 
 std::map<std::string, Kernel> kernels;
 Fiber fibers[kMaxThreads];
 Fiber* running;
-jmp_buf scheduler;
+JumpBuffer scheduler;
 Kernel kernel;
 const void* parameters;
 alignas(16) unsigned char shared_memory[kMaxSharedBytes];
 size_t shared_bytes;
 const char* error;
-std::minstd_rand generator;
+std::mt19937_64 generator;
 
-// _setjmp, unlike swapcontext, makes no system call.
+// The compiler's own jumps cost a fraction of libc's, and swapcontext makes a system call.
+[[noreturn]] __attribute__((noinline)) void jump_to(JumpBuffer place) {
+  __builtin_longjmp(place, 1);
+}
+
 __attribute__((noinline)) void pause(State state) {
   running->state = state;
-  if (!_setjmp(running->resume)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(running->resume)) jump_to(scheduler);
 }
 
 template <class Type>
@@ -124,8 +131,8 @@ __attribute__((noinline)) void resume(unsigned thread) {
                               MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   running = &fibers[thread];
   threadIdx.x = thread;
-  if (_setjmp(scheduler)) return;
-  if (running->state != State::kNew) _longjmp(running->resume, 1);
+  if (__builtin_setjmp(scheduler)) return;
+  if (running->state != State::kNew) jump_to(running->resume);
   ucontext_t start;
   getcontext(&start);
   start.uc_stack = {stacks + thread * kStackBytes, 0, kStackBytes};

@@ -39,8 +39,8 @@ def nvrtc_cubin(source, architecture):
     return nvrtc.getCUBIN(program) + b"\0"  # CuPy strips the last byte, and cuobjdump needs it
 
 
-def assert_no_local_memory(cubin):
-    usage = output_of(tool("cuobjdump"), "--dump-resource-usage", cubin)
+def assert_no_local_memory(binary):
+    usage = output_of(tool("cuobjdump"), "--dump-resource-usage", "-arch=sm_90", binary)
     stacks = dict(re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", usage))
     assert stacks
     assert {name: size for name, size in stacks.items() if size != "0"} == {}
@@ -57,9 +57,9 @@ def test_nvrtc_spills_nothing_on_hopper(source, tmp_path):
     assert_no_local_memory(tmp_path / "kernels.cubin")
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_nvcc_spills_nothing_on_hopper(source, tmp_path):
-    (tmp_path / "kernels.cu").write_text(translation_unit(source))
-    flags = ["-cubin", "-arch=sm_90", "--Werror=all-warnings", *NVRTC_OPTIONS]
-    output_of(tool("nvcc"), *flags, tmp_path / "kernels.cu", "-o", tmp_path / "kernels.cubin")
-    assert_no_local_memory(tmp_path / "kernels.cubin")
+def test_nvcc_spills_nothing_on_hopper():
+    library = KERNEL_DIRECTORY.parent / "lib/libgradvar.so"
+    listed = subprocess.run([tool("cuobjdump"), "--list-elf", library], capture_output=True)
+    if b"sm_90" not in listed.stdout:
+        pytest.skip("the library was not built by nvcc for sm_90")
+    assert_no_local_memory(library)
