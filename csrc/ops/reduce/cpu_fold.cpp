@@ -38,7 +38,7 @@ GRADVAR_INLINE void add_columns(TileSums& tile, i64 column, const char* from, i6
       load_as<V>(tile.shift + column + v * kWidth);
   for (i64 row = 0; row < rows; ++row, from += stride) {
     if constexpr (Count > 1) {
-      GRADVAR_UNROLL for (size_t byte = 0; byte < Count * kWidth * sizeof(In); byte += 64)
+      GRADVAR_UNROLL for (u64 byte = 0; byte < Count * kWidth * sizeof(In); byte += 64)
           __builtin_prefetch(from + ahead + byte, 0, 2);
     }
     GRADVAR_UNROLL for (int v = 0; v < Count; ++v) {
