@@ -86,8 +86,9 @@ def test_the_gil_is_released(monkeypatch):
 def test_a_terminal_gets_a_bar_and_ctrl_c_stops_the_run(name):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
-    code = "import gradvar; " + LONG_RUNS[name]
-    with subprocess.Popen([sys.executable, "-c", code], stderr=theirs) as child:
+    # A shell's background jobs ignore SIGINT, and the child would inherit that.
+    code = "import gradvar, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    with subprocess.Popen([sys.executable, "-c", code + LONG_RUNS[name]], stderr=theirs) as child:
         os.close(theirs)
         try:
             seen = b""

@@ -117,7 +117,7 @@ def test_a_parameter_used_several_times(backend, data, samples, rows, columns):
 @given(st.data(), st.integers(1, 2), st.integers(250, 290), st.integers(250, 290))
 def test_norms_of_short_sequences_of_wide_layers(backend, data, uses, rows, columns):
     """Shapes for which Gram matrices cost less than the gradients."""
-    built, expected = [], 0
+    built, expected, tolerance = [], 0, 2e-5
     for _ in range(uses):
         length = data.draw(st.integers(2, 13))
         x, delta = data.draw(factors((3, length, columns), (3, length, rows)))
@@ -125,8 +125,9 @@ def test_norms_of_short_sequences_of_wide_layers(backend, data, uses, rows, colu
             x, delta = np.ascontiguousarray(x), np.ascontiguousarray(delta)
         built.append(per_sample.dense(backend.put(x), backend.put(delta)))
         expected += reference.dense(wide(x), wide(delta))
+        if 8 in (x.itemsize, delta.itemsize):
+            tolerance = 1e-12
     total = sum(built[1:], built[0])
-    tolerance = 2e-5 if total.sum().dtype == np.float32 else 1e-12
     np.testing.assert_allclose(total.squared_norms(), np.square(expected).sum((1, 2)), tolerance)
 
 
