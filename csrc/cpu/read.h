@@ -152,6 +152,41 @@ static inline void read_features(const View& view, i64 sample, i64 position, Ran
   });
 }
 
+// read_block for a window whose runs are a few elements long. Finding a run takes divisions, which
+// cost more than its elements, so each feature is found once and serves all positions.
+template <class In, class T>
+static void gather_window(const View& view, i64 sample, Range positions, Range features, T* to,
+                          i64 stride) {
+  constexpr i64 kRun = 256;
+  static constexpr In kPadding{};
+  const u64 start = reinterpret_cast<u64>(view.data) + sample * view.sample_stride - view.origin;
+  for (i64 first = 0; first < features.count; first += kRun) {
+    const i64 count = lesser(kRun, features.count - first);
+    alignas(64) u64 offsets[kRun], addresses[kRun];
+    alignas(64) int at[3][kRun];
+    for (i64 f = 0; f < round_up(count, 16); ++f) {
+      const Place place =
+          place_of(view, view.features, features.first + first + lesser(f, count - 1));
+      offsets[f] = place.offset;
+      for (int axis = 0; axis < 3; ++axis) at[axis][f] = place.at[axis];
+    }
+    for (i64 p = 0; p < positions.count; ++p) {
+      const Place fixed = place_of(view, view.positions, positions.first + p);
+      for (i64 f = 0; f < round_up(count, 16); ++f) {
+        const bool inside = within(view, 0, fixed.at[0] + at[0][f]) &
+                            within(view, 1, fixed.at[1] + at[1][f]) &
+                            within(view, 2, fixed.at[2] + at[2][f]);
+        addresses[f] =
+            inside ? start + fixed.offset + offsets[f] : reinterpret_cast<u64>(&kPadding);
+      }
+      T* row = to + p * stride + first;
+      if (count % kLanes<T>) store(row + count / kLanes<T> * kLanes<T>, Vector<T>{});
+      for (i64 f = 0; f < count; ++f)
+        row[f] = static_cast<T>(value_of(raw_at<In>(reinterpret_cast<const char*>(addresses[f]))));
+    }
+  }
+}
+
 // to[p * stride + f] = one sample's elements at these positions and features. Each row is filled
 // up with zeros to whole vectors, and up to a vector's worth of rows past the last may be written.
 template <class T>
@@ -160,6 +195,10 @@ static void read_block(const View& view, i64 sample, Range positions, Range feat
   with_storage(view.dtype, [&](auto storage) {
     using In = decltype(storage);
     constexpr int kSide = kLanes<T>, kRun = 256;
+    if (view.windowed && positions.count >= 4 &&
+        greater(view.positions.size[0], view.features.size[0]) <= 32) {
+      return gather_window<In>(view, sample, positions, features, to, stride);
+    }
     const auto place = [&](const Axes& axes, i64 index) {
       Place result = place_of(view, axes, index);
       result.offset += sample * view.sample_stride;

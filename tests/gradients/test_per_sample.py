@@ -160,6 +160,24 @@ def test_conv(backend, data, samples, axes, groups, inputs, outputs):
     check(backend, *conv_case(backend, x, delta, kernel, stride, padding, dilation, groups))
 
 
+@only(CPUS)
+@given(st.data(), st.integers(1, 3), st.integers(40, 70))
+def test_norms_of_small_images_with_many_channels(backend, data, axes, channels):
+    """Shapes for which Gram matrices of gathered patches cost less than the gradients."""
+
+    def each(low, high):
+        return np.array(data.draw(st.lists(st.integers(low, high), min_size=axes, max_size=axes)))
+
+    kernel, stride, dilation, padding = each(2, 3), each(1, 2), each(1, 2), each(0, 1)
+    results = each(2, [20, 4, 2][axes - 1])
+    sizes = (results - 1) * stride + (kernel - 1) * dilation + 1 - 2 * padding
+    x, delta = data.draw(factors((2, channels, *sizes), (2, 300, *results)))
+    built, expected = conv_case(backend, x, delta, kernel, stride, padding, dilation, 1)
+    norms = np.square(expected).reshape(2, -1).sum(1)
+    tolerance = 1e-12 if 8 in (x.itemsize, delta.itemsize) else 2e-5
+    np.testing.assert_allclose(built.squared_norms(), norms, tolerance)
+
+
 @given(
     st.data(),
     counts,

@@ -73,6 +73,16 @@ void multiply_block(i64 rows, Row row, Offset offset, Panel<T> panel) {
   }
 }
 
+// A product of depth 1 is all stores, which are quickest in the order of their addresses.
+template <class T>
+void outer_block(i64 rows, const T* left, const Panel<T> panel) {
+  for (i64 r = 0; r < rows; ++r) {
+    const T factor = left[r];
+    T* out = panel.out + r * panel.out_stride;
+    for (i64 c = 0; c < panel.columns; ++c) out[c] = factor * panel.right[c];
+  }
+}
+
 template <class T>
 GRADVAR_INLINE void scale_rows(T* rows, i64 count, i64 stride, i64 width, double weight) {
   if (weight == 1) return;
@@ -173,6 +183,7 @@ void product_tile(const Product& job, const Tile& tile, T* scratch) {
       panel.depth += count;
     }
   }
+  if (panel.depth == 1 && !panel.accumulate) return outer_block(tile.rows, left, panel);
   flush();
   for (i64 r = kLanes<T>; mirrored && r < tile.rows; ++r) {
     for (i64 c = 0; c < r / kLanes<T> * kLanes<T>; ++c)

@@ -25,6 +25,15 @@ void elementwise_run(const Elementwise& job, i64 output, i64 first, i64 count) {
   const Target& target = job.target;
   const Range features{target.band.first_row * target.band.columns + first, count};
   const i64 length = job.left.positions.length;
+  T* to = static_cast<T*>(target.data) + output * target.band.rows * target.band.columns + first;
+  const double factor = job.factor;
+  if constexpr (sizeof(T) == 8) {
+    if (is_scaled_copy(job)) {
+      read_features(job.left, 0, 0, features, to);
+      for (i64 i = 0; factor != 1 && i < count; ++i) to[i] *= factor;
+      return;
+    }
+  }
   alignas(64) double sums[kRunWidth], terms[kRunWidth + kSlack];
   clear(sums, count);
   for (i64 sample = output; sample < target.samples; sample += target.outputs) {
@@ -47,8 +56,6 @@ void elementwise_run(const Elementwise& job, i64 output, i64 first, i64 count) {
       sums[i] += weight * sum(total);
     }
   }
-  T* to = static_cast<T*>(target.data) + output * target.band.rows * target.band.columns + first;
-  const double factor = job.factor;
   if (target.accumulate) {
     for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(to[i] + factor * sums[i]);
   } else {

@@ -12,7 +12,6 @@ GRADVAR_DEVICE i64 offset_at(const View& view, i64 sample, i64 position) {
   return sample * view.sample_stride + offset_of(view.positions, position);
 }
 
-// A sum of one term along one axis, which is how a `Moments` hands out its arrays.
 template <class T>
 GRADVAR_DEVICE void scaled_copy(const Elementwise& job) {
   const Target& target = job.target;

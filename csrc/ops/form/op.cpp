@@ -117,8 +117,7 @@ void run(Call& call, Elementwise job) {
   const Target& target = job.target;
   const i64 width = width_of(target), depth = samples_of(target, 0) * job.left.positions.length;
   if (call.on_gpu()) {
-    if (target.samples == 1 && depth == 1 && job.left.features.count == 1 && !job.right.data &&
-        !target.weights && !target.accumulate) {
+    if (is_scaled_copy(job)) {
       return call.launch(kernel<T>("form_copy", 0), ceil_div(width, kInFlight * kThreads), job);
     }
     // Across features a warp's reads must stay adjacent, which leaves 8 parts to a block.

@@ -47,6 +47,13 @@ struct Elementwise {
   int parts;  // CUDA: the threads that share one sum
 };
 
+// A sum of one term along one axis, which is how a `Moments` hands out its arrays.
+GRADVAR_INLINE bool is_scaled_copy(const Elementwise& job) {
+  return job.target.samples == 1 && job.left.positions.length == 1 &&
+         job.left.features.count == 1 && !job.right.data && !job.target.weights &&
+         !job.target.accumulate;
+}
+
 // gradient[r] = factor * the sum of `rows` over the positions whose index is r.
 struct Lookup {
   View indices, rows;

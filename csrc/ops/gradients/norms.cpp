@@ -12,6 +12,7 @@ namespace {
 template <class T>
 void norms_by_forming(Call& call, const Gradients& gradients, double* norms, bool accumulate,
                       Condition condition) {
+  if (call.ready() && !call.on_gpu() && !holds(condition)) return;
   const Call::Scope scope(call);
   // A few samples at once give every thread work when the parameter has few rows.
   const Chunk chunk(call, gradients, 2, sizeof(T));
