@@ -139,6 +139,14 @@ def test_an_array_on_another_stream_is_waited_for(card, combine):
     assert 0 in card.waits
 
 
+def test_slopes_on_another_stream_are_waited_for(card):
+    card.stream, slopes = 70, np.ascontiguousarray(VALUES.T)
+    found = gradvar.target_variance(GpuArray(VALUES), Foreign(slopes))
+    assert found == pytest.approx(gradvar.target_variance(VALUES, slopes))
+    assert set(card.launches) == {70}
+    assert 0 in card.waits
+
+
 @pytest.mark.parametrize(
     ("entries", "message"),
     [

@@ -51,6 +51,8 @@ def target_variance(grads: Any, slopes: Any) -> TargetVariance:
     device, tensor = tree.first._device(), given.tensor
     if tensor.gpu != device.index:
         tensor = device.upload(arrays.to_host(given))
+    else:
+        arrays.order_streams(tree.first._source, given)
 
     leaves = tree.leaves.values()
     result = device.empty((3,), "float64")
