@@ -5,7 +5,6 @@ from typing import Any
 
 from gradvar import _native
 from gradvar._backend import arrays
-from gradvar._backend.devices import Gpu
 from gradvar._backend.results import Result
 from gradvar._checks import one_of, whole_number
 
@@ -49,10 +48,8 @@ def _transform_into(source: arrays.Array, axis: int, scale: float, target: array
         raise TypeError(f"out has dtype {out.dtype}; it must have the result's, {x.dtype}")
     # Only PyTorch and CuPy keep their later work and their frees in order with our stream.
     in_order = target.device == device and {source.library, target.library} <= {"torch", "cupy"}
-    if isinstance(target.device, Gpu) and target.device != device:
-        target.device.wait()
     _native.fwht(device, x, axis, scale, out)
-    if isinstance(device, Gpu) and not in_order:
+    if not in_order:
         device.wait()
     if target.library == "torch":  # so that autograd notices if it had saved the old values
         sys.modules["torch"].autograd.graph.increment_version(out.owner)

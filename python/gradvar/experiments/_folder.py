@@ -3,13 +3,13 @@
 import csv
 import io
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gradvar._files import write_atomically
 from gradvar.experiments._record import Record, merged
 
 SETTINGS, SUMMARY, CURVES, FIGURE = "settings.json", "summary.csv", "curves.csv", "figure.png"
@@ -85,13 +85,7 @@ class Folder:
                 )
 
     def write(self, name: str, content: bytes) -> None:
-        """All or nothing."""
-        draft = self.path / f".{name}.{os.getpid()}.part"
-        try:
-            draft.write_bytes(content)
-            draft.replace(self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(self.path / name, content)
 
     def keep(self, job: str, record: Record) -> None:
         self.finished[job] = record

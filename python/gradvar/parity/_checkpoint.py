@@ -4,10 +4,10 @@ import hashlib
 import json
 import math
 import os
-import secrets
 from pathlib import Path
 from typing import Any
 
+from gradvar._files import write_atomically
 from gradvar.parity._ledger import Ledger
 
 FORMAT = "gradvar parity checkpoint"
@@ -79,19 +79,10 @@ class Checkpoint:
             "backends": sorted(ledger.backends),
         }
         text = json.dumps({**content, "sha256": _digest(content)}, indent=1) + "\n"
-        draft = self._path.with_name(f".gradvar-{secrets.token_hex(8)}.tmp")
         try:
             if self._path.exists():
                 self._path.open("r+b").close()  # a rename would ignore its write protection
-            file = draft.open("xb")
-            try:
-                with file:
-                    file.write(text.encode())
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self._path)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_atomically(self._path, text.encode())
         except OSError as error:
             raise self._failure("written", error) from None
 
