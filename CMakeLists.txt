@@ -35,8 +35,9 @@ endif()
 # ---- The C library
 
 # An operation's cpu_*.cpp files are compiled once per instruction set, and its others once.
-file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/ops/*/*.cpp)
-file(GLOB per_isa_sources CONFIGURE_DEPENDS csrc/ops/*/cpu_*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp csrc/runtime/call.cpp
+     csrc/primitives/*/*.cpp csrc/ops/*/*.cpp)
+file(GLOB per_isa_sources CONFIGURE_DEPENDS csrc/primitives/*/cpu_*.cpp csrc/ops/*/cpu_*.cpp)
 list(REMOVE_ITEM sources ${per_isa_sources})
 
 add_library(gradvar SHARED ${sources})
@@ -58,11 +59,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(with_cuda)
-  target_sources(gradvar PRIVATE csrc/cuda/launcher.cu)
+  target_sources(gradvar PRIVATE csrc/runtime/launcher.cu csrc/ops/kernels.cu)
   set_target_properties(gradvar PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
   target_compile_options(gradvar PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
 else()
-  target_sources(gradvar PRIVATE csrc/cuda/no_launcher.cpp)
+  target_sources(gradvar PRIVATE csrc/runtime/no_launcher.cpp)
 endif()
 
 target_include_directories(gradvar INTERFACE $<INSTALL_INTERFACE:include>)
@@ -84,6 +85,6 @@ if(SKBUILD)
   # As one unit, because most of each file's time would go to pybind11's headers.
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib" UNITY_BUILD ON)
   install(TARGETS _native LIBRARY DESTINATION .)
-  install(DIRECTORY csrc/core csrc/cuda csrc/ops DESTINATION kernels FILES_MATCHING
+  install(DIRECTORY csrc/core csrc/cuda csrc/primitives csrc/ops DESTINATION kernels FILES_MATCHING
           PATTERN "*.cuh" PATTERN "params.h" PATTERN "*jobs.h" PATTERN "portable.h" PATTERN "view.h")
 endif()

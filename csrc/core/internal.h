@@ -26,7 +26,7 @@ GRADVAR_API gradvar_status gradvar_internal_cpu(const char** isa, int32_t* threa
 // The instruction sets that this processor can run, best first; NULL past the last.
 GRADVAR_API const char* gradvar_internal_supported_isa(int32_t index);
 
-// add_gradients and add_spectrum of ops/parity/routes.h. Python checks their arguments.
+// add_gradients and add_spectrum of ops/parity/steps.h. Python checks their arguments.
 GRADVAR_API gradvar_status gradvar_internal_parity_gradients(const gradvar_parity_problem* problem,
                                                              const uint64_t* points, int64_t count,
                                                              const double* coefficients,

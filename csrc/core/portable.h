@@ -63,7 +63,7 @@ GRADVAR_INLINE double rounded(double product) {
 GRADVAR_INLINE double infinity() { return bit_cast<double>(0x7ff0000000000000); }
 GRADVAR_INLINE double not_a_number() { return bit_cast<double>(0x7ff8000000000000); }
 
-// The running sums of a job that `reduce_each` runs; see core/each.h.
+// The running sums of a job that `reduce_each` runs; see runtime/each.h.
 struct Totals {
   double at[4];
 };

@@ -1,4 +1,4 @@
-// The kernels behind core/each.h.
+// The kernels behind runtime/each.h.
 #pragma once
 
 #include "cuda/device.cuh"

@@ -7,7 +7,7 @@
 namespace gradvar::python {
 
 void bind_fwht(py::module_& module);
-void bind_gradients(py::module_& module);
+void bind_per_sample(py::module_& module);
 void bind_parity(py::module_& module);
 
 namespace {
@@ -81,6 +81,6 @@ PYBIND11_MODULE(_native, module) {
   bind_tensor(module);
   bind_devices(module);
   bind_fwht(module);
-  bind_gradients(module);
+  bind_per_sample(module);
   bind_parity(module);
 }

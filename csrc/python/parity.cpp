@@ -49,12 +49,12 @@ void bind_parity(py::module_& module) {
     });
   });
 
-  module.def("parity_terms",
+  module.def("parity_summands",
              [](const py::object& device, const Problem& problem, const Tensor& points,
-                const Tensor& terms, const py::object& progress) {
+                const Tensor& summands, const py::object& progress) {
                invoke(device, progress, [&](const gradvar_context* context) {
                  return gradvar_parity_terms(&problem.view, points.as<uint64_t>(),
-                                             points.shape.at(0), terms.as<double>(), context);
+                                             points.shape.at(0), summands.as<double>(), context);
                });
              });
 

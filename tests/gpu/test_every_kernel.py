@@ -112,6 +112,6 @@ def test_no_kernel_is_left_out(backend, emulator):
     emulator.launched.clear()
     for case in CASES:
         check(backend, *case)
-    sources = "".join(path.read_text() for path in KERNEL_DIRECTORY.glob("ops/*/*.cuh"))
+    sources = "".join(path.read_text() for path in KERNEL_DIRECTORY.glob("*/*/*.cuh"))
     declared = re.findall(r"^GRADVAR_(?:KERNEL|FOR_EACH|REDUCE_EACH)\((\w+)", sources, re.M)
     assert set(emulator.launched) == set(declared)

@@ -12,7 +12,7 @@ from gradvar._backend.runtimes import KERNEL_DIRECTORY, NVRTC_OPTIONS, translati
 
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # what CuPy appends
 SOURCES = sorted(
-    str(p.relative_to(KERNEL_DIRECTORY)) for p in KERNEL_DIRECTORY.glob("ops/*/cuda.cuh")
+    str(p.relative_to(KERNEL_DIRECTORY)) for p in KERNEL_DIRECTORY.glob("*/*/cuda.cuh")
 )
 
 

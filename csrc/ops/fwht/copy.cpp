@@ -2,8 +2,8 @@
 #include <cstring>
 #include <utility>
 
-#include "core/each.h"
-#include "ops/fwht/routes.h"
+#include "ops/fwht/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::fwht {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/fwht/routes.h"
+#include "ops/fwht/steps.h"
 
 namespace gradvar::fwht {
 namespace {

@@ -100,7 +100,7 @@ GRADVAR_INLINE void copy_item(const char* from, char* to) {
   *reinterpret_cast<Item*>(to) = raw_at<Item>(from);
 }
 
-// The GPU's job for core/each.h.
+// The GPU's job for runtime/each.h.
 GRADVAR_INLINE void apply(const Copy& copy, i64 index) {
   const Offsets at = offsets_of(copy, 0, index);
   if (copy.item == 2) copy_item<unsigned short>(copy.from + at.from, copy.to + at.to);

@@ -111,7 +111,7 @@ struct ActiveSums {
   double squares, factors;  // of z^2 and of |x|^2 + 1
 };
 
-// The running sums are of distances from the current position, so every term is positive and
+// The running sums are of distances from the current position, so every summand is positive and
 // nothing cancels, however large the weights are beside z.
 ActiveSums walk(const List& queries, const List& thresholds, const Effect* effects,
                 const Worker& worker) {

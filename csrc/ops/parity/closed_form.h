@@ -1,8 +1,8 @@
 // The sum of |g|^2 over a subcube for one hidden ReLU layer, without visiting its points.
 #pragma once
 
-#include "core/call.h"
 #include "ops/parity/params.h"
+#include "runtime/call.h"
 
 namespace gradvar::parity {
 

@@ -63,7 +63,7 @@ struct LayersJob {
   Points points;
   int widest;
   const T* transposed[kMaxLayers];  // of the weights between hidden layers
-  Sums* terms;                      // [point], for listed points
+  Sums* summands;                   // [point], for listed points
   Tap tap;
 };
 

@@ -177,16 +177,16 @@ class Tile {
     return true;
   }
 
-  // to[point] = start + the sum over units of term(unit, index in a matrix).
-  template <class Term>
-  static void column_sum(double* to, double start, i64 units, Term term) {
+  // to[point] = start + the sum over units of summand(unit, index in a matrix).
+  template <class Summand>
+  static void column_sum(double* to, double start, i64 units, Summand summand) {
     constexpr int kRun = 64;  // additions in T before they move to float64
     for (int p = 0; p < kPoints; ++p) to[p] = start;
     for (i64 first = 0; first < units; first += kRun) {
       Vector<T> run[kProductVectors] = {};
       for (i64 unit = first; unit < lesser(units, first + kRun); ++unit) {
         GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {
-          run[v] += term(unit, unit * kPoints + v * kLanes<T>);
+          run[v] += summand(unit, unit * kPoints + v * kLanes<T>);
         }
       }
       GRADVAR_UNROLL for (int v = 0; v < kProductVectors; ++v) {
@@ -236,7 +236,7 @@ Sums evaluate_layers(const LayersJob<T>& job, const LayersScratch<T>& scratch, i
     Sums part{0, 0};
     for (int p = 0; p < lesser<i64>(kPoints, end - first); ++p) {
       const double signal = slope_squared(net.loss, tile.output[p]) * tile.norm[p];
-      if (job.terms) job.terms[first + p] = {signal, tile.norm[p]};
+      if (job.summands) job.summands[first + p] = {signal, tile.norm[p]};
       part.norm += tile.norm[p];
       if (job.points.first + first + p != 0) part.signal += signal;
     }

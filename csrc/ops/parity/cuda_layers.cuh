@@ -73,15 +73,15 @@ GRADVAR_DEVICE void multiply(LayersShared<T>& shared, const T* weights, int unit
   }
 }
 
-// The sum over units of term(unit, index in a matrix), for the point threadIdx.x % kTilePoints.
-template <class T, class Term>
-GRADVAR_DEVICE double column_sum(LayersShared<T>& shared, int units, Term term) {
+// The sum over units of summand(unit, index in a matrix), for the point threadIdx.x % kTilePoints.
+template <class T, class Summand>
+GRADVAR_DEVICE double column_sum(LayersShared<T>& shared, int units, Summand summand) {
   static_assert(kThreads == 2 * kTilePoints, "two threads share a point");
   const int thread = threadIdx.x, point = thread % kTilePoints;
   __syncthreads();  // the matrix is written, and the previous parts are read
   double part = 0;
   for (int unit = thread / kTilePoints; unit < units; unit += 2) {
-    part += term(unit, static_cast<i64>(unit) * kTilePoints + point);
+    part += summand(unit, static_cast<i64>(unit) * kTilePoints + point);
   }
   shared.column_parts[thread] = part;
   __syncthreads();  // both parts are there
@@ -178,12 +178,12 @@ GRADVAR_DEVICE void evaluate_layers(const LayersParameters& job) {
 
     if (Tapped || !owns_point || !inside) continue;
     const double signal = slope_squared(net.loss, output) * norm;
-    if (job.terms) job.terms[index] = {signal, norm};
+    if (job.summands) job.summands[index] = {signal, norm};
     sums.norm += norm;
     if (job.points.first + index != 0) sums.signal += signal;
   }
 
-  if (Tapped || job.terms) return;
+  if (Tapped || job.summands) return;
   sums = {block_sum(sums.signal, shared.scratch), block_sum(sums.norm, shared.scratch)};
   if (thread == 0) job.partial[blockIdx.x] = sums;
 }

@@ -2,10 +2,10 @@
 // matrix product per layer sums over them.
 #include <algorithm>
 
-#include "core/each.h"
-#include "ops/form/op.h"
 #include "ops/parity/gradient_jobs.h"
-#include "ops/parity/routes.h"
+#include "ops/parity/steps.h"
+#include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::parity {
 namespace {
@@ -48,12 +48,13 @@ void add_gradients(Call& call, const Network& net, const Points& points, Tap tap
       const i64 units = net.widths[layer + 1], columns = net.widths[layer] + 1;
       const i64 size = units * columns, parts = std::clamp<i64>(budget / size, 1, runs);
       T* partial = call.reserve<T>(parts * size);
-      form::run<T>(call, form::Product{
-                             runs_of(deltas, first_delta_row(net, layer), units, tap.stride, run),
-                             runs_of(inputs, first_input_row(net, layer), columns, tap.stride, run),
-                             1,
-                             units,
-                             {runs, parts, nullptr, {0, units, columns}, partial, false, nullptr}});
+      product::run<T>(
+          call,
+          product::Product{runs_of(deltas, first_delta_row(net, layer), units, tap.stride, run),
+                           runs_of(inputs, first_input_row(net, layer), columns, tap.stride, run),
+                           1,
+                           units,
+                           {runs, parts, nullptr, {0, units, columns}, partial, false, nullptr}});
       for_each(call, AddParts<T>{partial, parts, size, layer_sum}, size);
       layer_sum += size;
     }

@@ -1,8 +1,8 @@
-// The exported parity operations: check the arguments, then pick a route.
+// The exported parity operations: check the arguments, then pick an algorithm.
 #include <cmath>
 
 #include "core/internal.h"
-#include "ops/parity/routes.h"
+#include "ops/parity/steps.h"
 
 namespace gradvar::parity {
 namespace {

@@ -154,7 +154,7 @@ struct LayersParameters {
   i64 scratch_rows;
   void* scratch;    // [block][scratch_rows][kTilePoints]
   double* factors;  // [block][layer][kTilePoints]: |input of the layer|^2 + 1
-  Sums* terms;      // [point], for listed points
+  Sums* summands;   // [point], for listed points
   Sums* partial;    // [block], otherwise
   Tap tap;
 };

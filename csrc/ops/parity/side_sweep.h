@@ -1,8 +1,8 @@
 // The tables and the threading of the CPU's hinge sweep; cpu_sweep.cpp has its kernel.
 #pragma once
 
-#include "core/call.h"
 #include "ops/parity/cpu.h"
+#include "runtime/call.h"
 
 namespace gradvar::parity {
 

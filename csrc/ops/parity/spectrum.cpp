@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/each.h"
-#include "ops/form/op.h"
-#include "ops/fwht/run.h"
+#include "ops/fwht/steps.h"
 #include "ops/parity/cpu.h"
-#include "ops/parity/routes.h"
+#include "ops/parity/steps.h"
+#include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::parity {
 namespace {
@@ -125,7 +125,7 @@ class Spectrum {
 template <class T>
 void add_spectrum(Call& call, const Network& net, const SpectrumPlan& plan, double* spectrum) {
   call.report_as(0);
-  if (plan.shard == 0) form::clear(call, spectrum, sizeof(double) << net.widths[0]);
+  if (plan.shard == 0) product::clear(call, spectrum, sizeof(double) << net.widths[0]);
   Spectrum<T> steps(call, net, plan, spectrum);
   if (is_one_relu_layer(net)) return steps.add_relu_layer();
   steps.add_first_layer();

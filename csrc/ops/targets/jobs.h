@@ -1,4 +1,4 @@
-// The light steps of the variance over a class of targets; routes.h has the formulas.
+// The light steps of the variance over a class of targets; steps.h has the formulas.
 #pragma once
 
 #include "core/view.h"
@@ -119,7 +119,7 @@ GRADVAR_INLINE void apply(const FoldRows& job, i64 item) {
 
 // The terms n = m, summed over n.
 struct Diagonal {
-  double summed, paired;  // of the parameters on each route, from float64 norms
+  double summed, paired;  // of the parameters on each algorithm, from float64 norms
   double formed;          // `paired` again, as the products gave it
 };
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/each.h"
-#include "ops/form/op.h"
 #include "ops/targets/cpu.h"
+#include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::targets {
 namespace {
@@ -43,14 +43,14 @@ i64 band_rows(const Gradients& gradients, i64 elements) {
 }
 
 template <class T>
-Rows rows_of(Call& call, const Gradients& gradients, form::Band band, T* buffer) {
+Rows rows_of(Call& call, const Gradients& gradients, product::Band band, T* buffer) {
   const i64 samples = gradients.samples;
   if (is_in_place(gradients)) {
-    const gradients::Term& term = gradients.terms[0];
+    const per_sample::Term& term = gradients.terms[0];
     return Rows{term.left, samples, term.factor}.columns(band.first_row, band.rows);
   }
-  gradients::form_into<T>(call, gradients,
-                          {samples, samples, nullptr, band, buffer, false, nullptr});
+  per_sample::form_into<T>(call, gradients,
+                           {samples, samples, nullptr, band, buffer, false, nullptr});
   return {dense_rows(buffer, band.rows * band.columns), samples};
 }
 
@@ -67,13 +67,14 @@ Floats Gram<T>::of(const Rows& a, const Rows& b) const {
   const i64 entries = a.count * b.count, depth = a.width();
   const i64 planes = std::clamp(depth / (call_.on_gpu() ? 256 : 1024), 1LL, capacity_ / entries);
   const auto multiply = [&](i64 first, i64 runs, i64 length) {
-    const form::Band band{0, a.count, b.count};
-    form::run<T>(call_, form::Product{as_factor(a.columns(first, runs * length), length),
-                                      as_factor(b.columns(first, runs * length), length),
-                                      1,
-                                      a.count,
-                                      {runs, runs, nullptr, band, planes_, first > 0, nullptr},
-                                      &a == &b});
+    const product::Band band{0, a.count, b.count};
+    product::run<T>(call_,
+                    product::Product{as_factor(a.columns(first, runs * length), length),
+                                     as_factor(b.columns(first, runs * length), length),
+                                     1,
+                                     a.count,
+                                     {runs, runs, nullptr, band, planes_, first > 0, nullptr},
+                                     &a == &b});
   };
   multiply(0, planes, depth / planes);
   if (const i64 rest = depth % planes) multiply(depth - rest, 1, rest);
@@ -87,8 +88,8 @@ void add_gram(Call& call, const AddGram& job, i64 rows) {
   for_each_row(call, job, rows, job.columns, GRADVAR_DISPATCH(add_gram_rows<T>));
 }
 
-template Rows rows_of(Call&, const Gradients&, form::Band, float*);
-template Rows rows_of(Call&, const Gradients&, form::Band, double*);
+template Rows rows_of(Call&, const Gradients&, product::Band, float*);
+template Rows rows_of(Call&, const Gradients&, product::Band, double*);
 template class Gram<float>;
 template class Gram<double>;
 template void add_gram<float>(Call&, const AddGram&, i64);

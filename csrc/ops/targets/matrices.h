@@ -1,12 +1,12 @@
 // Gradients as matrices with one row per sample, and the inner products of those rows.
 #pragma once
 
-#include "ops/gradients/terms.h"
+#include "ops/per_sample/terms.h"
 #include "ops/targets/jobs.h"
 
 namespace gradvar::targets {
 
-using gradients::Gradients;
+using per_sample::Gradients;
 
 // The view has one position per sample and one axis of features, all multiplied by `factor`.
 struct Rows {
@@ -26,7 +26,7 @@ bool is_in_place(const Gradients& gradients);
 i64 band_rows(const Gradients& gradients, i64 elements);
 
 template <class T>
-Rows rows_of(Call& call, const Gradients& gradients, form::Band band, T* buffer);
+Rows rows_of(Call& call, const Gradients& gradients, product::Band band, T* buffer);
 
 // Holds the inner products of up to `entries` pairs of rows.
 template <class T>

@@ -1,11 +1,11 @@
-// The exported variance over a class of targets: check the arguments, then pick the routes.
+// The exported variance over a class of targets: check the arguments, then pick the algorithms.
 #include <algorithm>
 
-#include "core/each.h"
-#include "ops/form/op.h"
-#include "ops/gradients/routes.h"
+#include "ops/per_sample/steps.h"
 #include "ops/targets/cpu.h"
-#include "ops/targets/routes.h"
+#include "ops/targets/steps.h"
+#include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::targets {
 namespace {
@@ -18,7 +18,7 @@ std::vector<Gradients> checked_parameters(const Call& call, const gradvar_term* 
   checked_pointer(term_counts, "term_counts");
   std::vector<Gradients> parameters;
   for (int i = 0; i < count; terms += term_counts[i++]) {
-    parameters.push_back(gradients::checked_gradients(call, terms, term_counts[i]));
+    parameters.push_back(per_sample::checked_gradients(call, terms, term_counts[i]));
     GRADVAR_REQUIRE(parameters[i].samples == parameters[0].samples,
                     "parameter %d has %lld samples, but the first has %lld", i,
                     parameters[i].samples, parameters[0].samples);
@@ -31,7 +31,7 @@ std::vector<Gradients> checked_parameters(const Call& call, const gradvar_term* 
 // With one sample per target, as the reductions of arrays take it.
 View checked_slopes(const Call& call, const gradvar_tensor* pointer, i64 samples) {
   const gradvar_tensor& slopes = *checked_pointer(pointer, "slopes");
-  gradients::check_tensor(call, slopes, "slopes", 1);
+  per_sample::check_tensor(call, slopes, "slopes", 1);
   GRADVAR_REQUIRE(slopes.ndim == 2 && slopes.shape[0] >= 1 && slopes.shape[1] == samples,
                   "slopes must have shape (targets, %lld), with at least one target", samples);
   return {static_cast<const char*>(slopes.data),
@@ -56,8 +56,8 @@ std::vector<const Gradients*> cheaper_by_pairs(const std::vector<Gradients>& par
   for (const Gradients& gradients : parameters) {
     const double size = static_cast<double>(gradients.parameters());
     double forming = 0;  // for each sample
-    for (const gradients::Term& term : gradients.terms) {
-      const bool scatters = term.kind == gradients::Kind::kLookup;
+    for (const per_sample::Term& term : gradients.terms) {
+      const bool scatters = term.kind == per_sample::Kind::kLookup;
       if (!is_in_place(gradients)) forming += size * (kFormedEntry + !scatters * term.positions());
     }
     const double depth =
@@ -75,7 +75,7 @@ std::vector<const Gradients*> cheaper_by_pairs(const std::vector<Gradients>& par
 
 double* zeros(Call& call, i64 count) {
   double* data = call.reserve<double>(count);
-  form::clear(call, data, count * sizeof(double));
+  product::clear(call, data, count * sizeof(double));
   return data;
 }
 
@@ -116,7 +116,7 @@ void estimate(Call& call, const std::vector<Gradients>& parameters, const View& 
     Gradients precise = gradients;
     precise.is_double |= sizeof(T) == 8;
     const Call::Scope scope(call);
-    gradients::squared_norms(call, precise, is_paired ? paired_norms : summed_norms, true);
+    per_sample::squared_norms(call, precise, is_paired ? paired_norms : summed_norms, true);
   }
   reduce_each(call, SumDiagonal{{}, slope_norms, summed_norms, paired_norms, formed, diagonal}, 1,
               samples);

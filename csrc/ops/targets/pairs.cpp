@@ -1,10 +1,11 @@
-// The route whose cost is quadratic in the samples, and additive in the targets and the features.
+// The algorithm whose cost is quadratic in the samples, and additive in the targets and the
+// features.
 #include <algorithm>
 
-#include "core/each.h"
-#include "ops/form/op.h"
 #include "ops/targets/cpu.h"
-#include "ops/targets/routes.h"
+#include "ops/targets/steps.h"
+#include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::targets {
 namespace {
@@ -41,12 +42,12 @@ class GradientTile {
 
   // The inner product of two outer products is the product of the factors' inner products.
   void add_factored(const Gradients& a, const Gradients& b) {
-    const auto gram_of = [&](const Gram<T>& gram, View gradients::Term::* side) {
+    const auto gram_of = [&](const Gram<T>& gram, View per_sample::Term::* side) {
       const Rows mine{a.terms[0].*side, a.samples}, theirs{b.terms[0].*side, b.samples};
       return gram.of(mine, &a == &b ? mine : theirs);
     };
-    const Floats left = gram_of(first_, &gradients::Term::left);
-    const Floats right = gram_of(second_, &gradients::Term::right);
+    const Floats left = gram_of(first_, &per_sample::Term::left);
+    const Floats right = gram_of(second_, &per_sample::Term::right);
     add(left, right, a.terms[0].factor * a.terms[0].factor, a.samples, b.samples);
   }
 
@@ -54,11 +55,11 @@ class GradientTile {
     const Call::Scope scope(call_);
     const bool in_place = is_in_place(a), same = &a == &b;
     const i64 samples = a.samples + (same ? 0 : b.samples);
-    const i64 fitting = 2 * gradients::chunk_bytes(call_) / i64{sizeof(T)} / samples;
+    const i64 fitting = 2 * per_sample::chunk_bytes(call_) / i64{sizeof(T)} / samples;
     const i64 rows = band_rows(a, in_place ? kLongestSum : std::min(kLongestSum, fitting));
     T* buffer = call_.reserve<T>(in_place ? 0 : samples * rows * a.columns);
-    gradients::for_bands(a, rows, [&](form::Band band) {
-      T* rest = gradients::advanced(buffer, in_place ? 0 : a.samples * rows * a.columns);
+    per_sample::for_bands(a, rows, [&](product::Band band) {
+      T* rest = per_sample::advanced(buffer, in_place ? 0 : a.samples * rows * a.columns);
       const Rows mine = rows_of(call_, a, band, buffer);
       const Floats gram =
           same ? first_.of(mine, mine) : first_.of(mine, rows_of(call_, b, band, rest));
@@ -88,7 +89,7 @@ void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, c
   const Gram<T> gram(call, height * width);
   GradientTile<T> tile(call, height * width, gram);
   double* row_sums = call.reserve<double>(height * kGroups);
-  form::clear(call, row_sums, height * kGroups * sizeof(double));
+  product::clear(call, row_sums, height * kGroups * sizeof(double));
 
   const auto add_tile = [&](Span rows, Span columns) {
     const bool on_diagonal = rows.first == columns.first;
@@ -98,7 +99,7 @@ void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, c
     const FoldPairs job{
         {},       gram.of(mine, on_diagonal ? mine : theirs),
         products, columns.count,
-        row_sums, on_diagonal ? gradients::advanced(diagonal, rows.first) : nullptr};
+        row_sums, on_diagonal ? per_sample::advanced(diagonal, rows.first) : nullptr};
     call.on_gpu()
         ? for_each(call, job, rows.count * kGroups)
         : for_rows(call, job, rows.count, columns.count, GRADVAR_DISPATCH(fold_pair_rows<T>));

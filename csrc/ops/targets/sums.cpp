@@ -1,8 +1,8 @@
-// The route whose cost is linear in the samples, and in the targets times the parameters.
+// The algorithm whose cost is linear in the samples, and in the targets times the parameters.
 #include <algorithm>
 
-#include "ops/form/op.h"
-#include "ops/targets/routes.h"
+#include "ops/targets/steps.h"
+#include "primitives/product/steps.h"
 
 namespace gradvar::targets {
 
@@ -11,7 +11,7 @@ void add_by_sums(Call& call, const Gradients& gradients, const Tally& tally) {
   constexpr i64 kBlockTargets = 192, kLeastBand = 256, kWidestBand = 4096;
   const Call::Scope scope(call);
   const i64 groups = tally.groups, targets = tally.centred.width();
-  const i64 elements = gradients::chunk_bytes(call) * 3 / 2 / i64{sizeof(T)};
+  const i64 elements = per_sample::chunk_bytes(call) * 3 / 2 / i64{sizeof(T)};
   const i64 wanted = elements / groups / std::min(targets, kBlockTargets);
   const i64 rows = band_rows(gradients, std::clamp(wanted, kLeastBand, kWidestBand));
   const i64 width = rows * gradients.columns;
@@ -24,18 +24,18 @@ void add_by_sums(Call& call, const Gradients& gradients, const Tally& tally) {
   T* buffer = call.reserve<T>(in_place ? 0 : samples * width);
   T* sums = call.reserve<T>(groups * block * width);  // [group][target][parameter]
   const Gram<T> gram(call, groups * groups);
-  gradients::for_bands(gradients, rows, [&](form::Band band) {
+  per_sample::for_bands(gradients, rows, [&](product::Band band) {
     for (i64 target = 0; target < targets; target += block) {
-      const form::Band shape{0, std::min(block, targets - target), band.rows * band.columns};
-      gradients::for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
+      const product::Band shape{0, std::min(block, targets - target), band.rows * band.columns};
+      per_sample::for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
         const Rows formed = rows_of(call, slice, band, buffer);
         const Rows slopes = tally.centred.slice(first, slice.samples).columns(target, shape.rows);
-        form::run<T>(call, form::Product{slopes.view,
-                                         formed.view,
-                                         formed.factor,
-                                         shape.rows,
-                                         {slice.samples, std::min(groups, slice.samples), nullptr,
-                                          shape, sums, first > 0, nullptr}});
+        product::run<T>(call, product::Product{slopes.view,
+                                               formed.view,
+                                               formed.factor,
+                                               shape.rows,
+                                               {slice.samples, std::min(groups, slice.samples),
+                                                nullptr, shape, sums, first > 0, nullptr}});
       });
       const Rows by_group{dense_rows(sums, shape.rows * shape.columns), groups};
       add_gram<T>(call, {{}, gram.of(by_group, by_group), {}, 1, tally.products, groups, true},

@@ -1,0 +1,93 @@
+// The light steps of squared norms from factors.
+#pragma once
+
+#include "ops/per_sample/params.h"
+
+namespace gradvar::per_sample {
+
+// norms[n] (+)= first[n] * second[n], where a null second is all ones.
+struct PutNorms : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_put_norms";
+  const double *first, *second;
+  double* norms;
+  bool accumulate;
+};
+
+GRADVAR_INLINE void apply(const PutNorms& job, i64 n) {
+  job.norms[n] =
+      (job.accumulate ? job.norms[n] : 0) + job.first[n] * (job.second ? job.second[n] : 1);
+}
+
+// ---- Norms from Gram matrices
+
+// The Gram matrix of a lookup's one-hot rows with another term's left factor, which is either
+// gathered or, for a second lookup, compared. An item is [sample][position][other position].
+struct LookupGram : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_lookup_gram";
+  product::Lookup lookup;
+  View other;
+  i64 other_skipped_row;
+  void* gram;
+  Dtype dtype;
+};
+
+GRADVAR_INLINE void apply(const LookupGram& job, i64 item) {
+  const i64 length = job.lookup.indices.positions.length, others = job.other.positions.length;
+  const i64 other = item % others, sample = item / others / length;
+  const i64 index = index_at(job.lookup.indices, sample, item / others % length);
+  double value = 0;
+  if (!in_range(job.lookup, index)) {
+    value = not_a_number();
+  } else if (index != job.lookup.skipped_row && index != job.other_skipped_row) {
+    value = job.other.dtype >= Dtype::kInt32 ? index_at(job.other, sample, other) == index
+                                             : value_at(job.other, sample, other, index);
+  }
+  write_as(job.gram, item, job.dtype, value);
+}
+
+// A sample's norm gains weight * <left, right>, and its scale the same with absolute values.
+struct GramProduct : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_gram_product";
+  static constexpr int kTotals = 4;
+  const void *left, *right;
+  Dtype dtype;
+  i64 entries;
+  double weight;
+  bool is_square, accumulate;
+  double *norms, *scales;
+};
+
+GRADVAR_INLINE void add(const GramProduct& job, i64 sample, i64 i, Totals& totals) {
+  const double left = read_at(job.left, sample * job.entries + i, job.dtype);
+  const double right = read_at(job.right, sample * job.entries + i, job.dtype);
+  totals.at[0] += left * right;
+  totals.at[1] += magnitude(left * right);
+  totals.at[2] += left * left;
+  totals.at[3] += right * right;
+}
+
+GRADVAR_INLINE void finish(const GramProduct& job, i64 sample, const Totals& totals) {
+  // A term's own Gram matrix this small may have underflowed in float32.
+  const bool tiny =
+      job.is_square && job.dtype == Dtype::kFloat32 && lesser(totals.at[2], totals.at[3]) < 1e-56;
+  const double scale = tiny ? infinity() : magnitude(job.weight) * totals.at[1];
+  job.norms[sample] = (job.accumulate ? job.norms[sample] : 0) + job.weight * totals.at[0];
+  job.scales[sample] = (job.accumulate ? job.scales[sample] : 0) + scale;
+}
+
+// Asks for the gradients to be formed after all where a norm has cancelled or left the range.
+struct CheckNorms : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_check_norms";
+  const double *norms, *scales;
+  int* redo;
+};
+
+GRADVAR_INLINE void add(const CheckNorms& job, i64, i64 n, Totals& totals) {
+  totals.at[0] += !(job.scales[n] <= 64 * job.norms[n] && job.scales[n] < infinity());
+}
+
+GRADVAR_INLINE void finish(const CheckNorms& job, i64, const Totals& totals) {
+  *job.redo = totals.at[0] > 0;
+}
+
+}  // namespace gradvar::per_sample

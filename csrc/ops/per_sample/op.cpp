@@ -1,0 +1,96 @@
+// The exported operations on per-sample gradients.
+#include <algorithm>
+
+#include "ops/per_sample/steps.h"
+#include "primitives/product/steps.h"
+
+namespace gradvar::per_sample {
+namespace {
+
+bool is_double_output(int32_t dtype) {
+  GRADVAR_REQUIRE(dtype == GRADVAR_FLOAT32 || dtype == GRADVAR_FLOAT64,
+                  "dtype is %d; use GRADVAR_FLOAT32 or GRADVAR_FLOAT64", dtype);
+  return dtype == GRADVAR_FLOAT64;
+}
+
+// A small parameter has too few tiles to share out, so it is summed in parts first. That also keeps
+// the float32 sums of very many samples short.
+template <class T>
+void weighted_sum(Call& call, const Gradients& gradients, const double* weights, void* sum) {
+  const i64 parameters = gradients.parameters(), samples = gradients.samples;
+  if (samples == 0) return product::clear(call, sum, parameters * sizeof(T));
+  const i64 parts =
+      std::min({samples, chunk_bytes(call) / 16 / (parameters * i64{sizeof(T)}), 256LL});
+  if (parts <= 1) {
+    return form_into<T>(call, gradients,
+                        {samples, 1, weights, gradients.whole(), sum, false, nullptr});
+  }
+  T* partial = call.reserve<T>(parts * parameters);
+  form_into<T>(call, gradients,
+               {samples, parts, weights, gradients.whole(), partial, false, nullptr});
+  product::run<T>(call,
+                  product::Elementwise{dense_rows(partial, parameters),
+                                       {},
+                                       1,
+                                       {parts, 1, nullptr, gradients.whole(), sum, false, nullptr},
+                                       1});
+}
+
+}  // namespace
+}  // namespace gradvar::per_sample
+
+using namespace gradvar;
+using namespace gradvar::per_sample;
+
+gradvar_status gradvar_materialize(const gradvar_term* terms, int32_t term_count, int32_t dtype,
+                                   void* gradients, const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const Gradients all = checked_gradients(call, terms, term_count);
+    const bool wide = is_double_output(dtype);
+    if (all.samples == 0) return;
+    checked_pointer(gradients, "gradients", wide ? 8 : 4);
+    (wide ? form_into<double> : form_into<float>)(call, all,
+                                                  {all.samples, all.samples, nullptr, all.whole(),
+                                                   gradients, false, nullptr});
+  });
+}
+
+gradvar_status gradvar_sum(const gradvar_term* terms, int32_t term_count, const double* weights,
+                           int32_t dtype, void* sum, const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const Gradients all = checked_gradients(call, terms, term_count);
+    const bool wide = is_double_output(dtype);
+    if (weights) checked_pointer(weights, "weights");
+    (wide ? weighted_sum<double> : weighted_sum<float>)(call, all, weights,
+                                                        checked_pointer(sum, "sum", wide ? 8 : 4));
+  });
+}
+
+gradvar_status gradvar_squared_norms(const gradvar_term* terms, int32_t term_count,
+                                     int32_t accumulate, double* norms,
+                                     const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const Gradients all = checked_gradients(call, terms, term_count);
+    if (all.samples) squared_norms(call, all, checked_pointer(norms, "norms"), accumulate);
+  });
+}
+
+gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offset,
+                                   const gradvar_term* terms, int32_t term_count,
+                                   const void* batch_sum, double* norms,
+                                   const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    auto [parameters, state, groups] = reduce::checked_accumulator(moments);
+    const Gradients all = checked_gradients(call, terms, term_count);
+    GRADVAR_REQUIRE(
+        offset >= 0 && offset <= parameters - all.parameters(),
+        "offset %lld plus the terms' %lld parameters is outside moments->parameters, %lld",
+        i64{offset}, all.parameters(), parameters);
+    if (batch_sum) checked_pointer(batch_sum, "batch_sum", all.is_double ? 8 : 4);
+    if (norms) checked_pointer(norms, "norms");
+    if (all.samples == 0) return;
+    groups.parameter = offset;
+    add_moments(call, all, batch_sum, norms,
+                {state.count, state.mean + offset, advanced(state.deviations, offset)}, groups);
+  });
+}

@@ -1,0 +1,27 @@
+// What the jobs of this operation share.
+#pragma once
+
+#include "primitives/product/params.h"
+#include "primitives/reduce/params.h"
+
+namespace gradvar::per_sample {
+
+struct PerSampleJob {
+  static constexpr const char* kSource = "ops/per_sample/cuda.cuh";
+  static constexpr int kTotals = 1;
+};
+
+GRADVAR_INLINE void write_as(void* data, i64 index, Dtype dtype, double value) {
+  if (dtype == Dtype::kFloat64) {
+    static_cast<double*>(data)[index] = value;
+  } else {
+    static_cast<float*>(data)[index] = static_cast<float>(value);
+  }
+}
+
+GRADVAR_INLINE double read_at(const void* data, i64 index, Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? static_cast<const double*>(data)[index]
+                                  : static_cast<const float*>(data)[index];
+}
+
+}  // namespace gradvar::per_sample

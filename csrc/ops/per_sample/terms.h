@@ -1,0 +1,89 @@
+// A parameter's per-sample gradients, as the checked sum of its uses.
+#pragma once
+
+#include <vector>
+
+#include "primitives/product/params.h"
+#include "runtime/call.h"
+
+namespace gradvar::per_sample {
+
+enum class Kind { kProduct, kElementwise, kLookup };
+
+// The fields mean what they do in product::Product and product::Elementwise. A lookup has its
+// indices on the left and its rows on the right, so that every matrix term is left^T right.
+struct Term {
+  Kind kind;
+  View left, right;
+  double factor;
+  i64 rows, columns, group_rows, skipped_row;
+
+  i64 positions() const { return left.positions.length; }
+  product::Lookup lookup() const { return {left, right, factor, rows, skipped_row}; }
+};
+
+struct Gradients {
+  std::vector<Term> terms;
+  i64 samples;
+  i64 rows, columns;  // one column unless a term is a matrix
+  bool is_double;     // whether any factor is float64
+
+  i64 parameters() const { return rows * columns; }
+  product::Band whole() const { return {0, rows, columns}; }
+  Gradients slice(i64 first, i64 count) const;
+
+  // The only term, if it is of this kind.
+  const Term* only(Kind kind) const {
+    return terms.size() == 1 && terms[0].kind == kind ? &terms[0] : nullptr;
+  }
+  // Only products are cheaper in float32; the other kernels sum in float64 anyway.
+  bool has_product() const;
+  // Gradients that lie in memory already, but for their factor.
+  const Term* stored() const;
+  // One outer product per sample: a dense layer without a sequence axis.
+  const Term* rank_one() const;
+};
+
+void check_tensor(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
+                  bool integers = false);
+
+Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count);
+
+// Writes the sum of the terms to the target.
+template <class T>
+void form_into(Call& call, const Gradients& gradients, product::Target target);
+
+// Gradients pass through a buffer of this many bytes, which stays in the last-level cache of a CPU.
+inline i64 chunk_bytes(const Call& call) {
+  return call.on_gpu() ? i64{call.multiprocessors()} << 19 : 8 << 20;
+}
+
+// How much is formed at a time: at least `least_samples` samples if there are that many, and as
+// many whole rows as then about fill the buffer.
+struct Chunk {
+  Chunk(const Call& call, const Gradients& gradients, i64 least_samples, i64 item_bytes);
+  i64 samples, rows;
+};
+
+template <class Body>
+void for_bands(const Gradients& gradients, i64 rows, Body body) {
+  for (i64 first = 0; first < gradients.rows; first += rows) {
+    body(product::Band{first, lesser(rows, gradients.rows - first), gradients.columns});
+  }
+}
+
+// body(slice, the index of its first sample)
+template <class Body>
+void for_slices(const Gradients& gradients, i64 samples, Body body) {
+  for (i64 first = 0; first < gradients.samples; first += samples) {
+    body(gradients.slice(first, lesser(samples, gradients.samples - first)), first);
+  }
+}
+
+// Pointers into the workspace are null while it is being sized.
+template <class T>
+T* advanced(T* pointer, i64 count) {
+  return pointer ? pointer + count : nullptr;
+}
+
+}  // namespace gradvar::per_sample

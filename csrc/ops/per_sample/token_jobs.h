@@ -1,0 +1,176 @@
+// Norms and moments of an embedding that is used once, whose gradients are mostly zero.
+#pragma once
+
+#include "ops/per_sample/params.h"
+
+namespace gradvar::per_sample {
+
+// A token's key is (row << 32) | (sample * positions + position). Sorted, the keys bring together
+// the tokens that add up to one row of one sample's gradient: a "run".
+struct Tokens {
+  product::Lookup lookup;
+  i64 count;
+  u64* keys;
+};
+
+constexpr u64 kNoToken = ~0ULL;  // padding, which sorts last
+
+struct MakeKeys : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_make_keys";
+  Tokens tokens;
+};
+
+GRADVAR_INLINE void apply(const MakeKeys& job, i64 token) {
+  const product::Lookup& lookup = job.tokens.lookup;
+  const i64 length = lookup.indices.positions.length;
+  u64 key = kNoToken;
+  if (token < job.tokens.count) {
+    const i64 index = index_at(lookup.indices, token / length, token % length);
+    // An index out of range goes to row 0, where run_sum turns it into NaN.
+    const u64 row = in_range(lookup, index) ? index : 0;
+    if (index != lookup.skipped_row || !in_range(lookup, index)) key = row << 32 | token;
+  }
+  job.tokens.keys[token] = key;
+}
+
+// One round of a bitonic sort. An item is a pair.
+struct SortRound : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_sort_round";
+  u64* keys;
+  i64 block, distance;
+};
+
+GRADVAR_INLINE void apply(const SortRound& job, i64 item) {
+  const i64 low = 2 * item - (item & (job.distance - 1)), high = low + job.distance;
+  const u64 a = job.keys[low], b = job.keys[high];
+  if ((a > b) == ((low & job.block) == 0)) {
+    job.keys[low] = b;
+    job.keys[high] = a;
+  }
+}
+
+GRADVAR_INLINE i64 row_of(u64 key) { return static_cast<i64>(key >> 32); }
+
+GRADVAR_INLINE i64 sample_of(const Tokens& tokens, u64 key) {
+  return static_cast<unsigned>(key) / static_cast<unsigned>(tokens.lookup.indices.positions.length);
+}
+
+GRADVAR_INLINE i64 position_of(const Tokens& tokens, u64 key) {
+  return static_cast<unsigned>(key) % static_cast<unsigned>(tokens.lookup.indices.positions.length);
+}
+
+GRADVAR_INLINE bool same_run(const Tokens& tokens, u64 a, u64 b) {
+  return row_of(a) == row_of(b) && sample_of(tokens, a) == sample_of(tokens, b);
+}
+
+// The first sorted token of this row or a later one.
+GRADVAR_INLINE i64 first_of_row(const Tokens& tokens, i64 row) {
+  i64 low = 0;
+  for (i64 high = tokens.count; low < high;) {
+    const i64 middle = (low + high) / 2;
+    if (row_of(tokens.keys[middle]) < row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// One column of the gradient of the run that starts at `at`, which is moved past the run.
+GRADVAR_INLINE double run_sum(const Tokens& tokens, i64& at, i64 column) {
+  const product::Lookup& lookup = tokens.lookup;
+  const u64 first = tokens.keys[at];
+  const i64 sample = sample_of(tokens, first);
+  double sum = 0;
+  for (; at < tokens.count && same_run(tokens, first, tokens.keys[at]); ++at) {
+    const i64 position = position_of(tokens, tokens.keys[at]);
+    const bool valid = row_of(first) > 0 || index_at(lookup.indices, sample, position) == 0;
+    sum += valid ? value_at(lookup.rows, sample, position, column) : not_a_number();
+  }
+  return rounded(lookup.factor * sum);
+}
+
+GRADVAR_INLINE bool starts_run(const Tokens& tokens, i64 at) {
+  return tokens.keys[at] != kNoToken &&
+         (at == 0 || !same_run(tokens, tokens.keys[at - 1], tokens.keys[at]));
+}
+
+// Gives each run's first token the run's squared norm. An item is a sorted token.
+struct RunNorms : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_run_norms";
+  Tokens tokens;
+  double* token_norms;  // zeroed
+};
+
+GRADVAR_INLINE void add(const RunNorms& job, i64 at, i64 column, Totals& totals) {
+  if (!starts_run(job.tokens, at)) return;
+  const double value = run_sum(job.tokens, at, column);
+  totals.at[0] += value * value;
+}
+
+GRADVAR_INLINE void finish(const RunNorms& job, i64 at, const Totals& totals) {
+  if (starts_run(job.tokens, at))
+    job.token_norms[static_cast<unsigned>(job.tokens.keys[at])] = totals.at[0];
+}
+
+// An item is an entry of the table.
+struct MergeRuns : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_merge_runs";
+  Tokens tokens;
+  i64 samples;
+  reduce::State state;
+};
+
+// From the `present` samples that have the row, as differences from `shift`; the others are zero.
+GRADVAR_INLINE void merge_present(const MergeRuns& job, i64 item, double present, double shift,
+                                  double sum, double squares) {
+  const double step = sum / present, mean = shift + step,
+               share = present / static_cast<double>(job.samples);
+  const double among_present = squares - sum * step;
+  merge(job.state, item, job.samples, mean * share,
+        (among_present < 0 ? 0 : among_present) + mean * mean * present * (1 - share));
+}
+
+GRADVAR_INLINE void apply(const MergeRuns& job, i64 item) {
+  const Tokens& tokens = job.tokens;
+  const i64 width = tokens.lookup.rows.features.length, row = item / width;
+  double present = 0, shift = 0, sum = 0, squares = 0;
+  for (i64 at = first_of_row(tokens, row); at < tokens.count && row_of(tokens.keys[at]) == row;
+       ++present) {
+    const double value = run_sum(tokens, at, item % width);
+    if (present == 0) shift = value;
+    sum += value - shift;
+    squares += (value - shift) * (value - shift);
+  }
+  merge_present(job, item, greater(present, 1.0), shift, sum, squares);
+}
+
+// Adds the tokens to their groups' sums. An item is a group and a residue of the buckets: with
+// `owners` residues, a power of two, no two items ever meet in a bucket.
+struct GroupTokens : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_group_tokens";
+  product::Lookup lookup;
+  i64 samples, owners;
+  reduce::Groups groups;
+};
+
+GRADVAR_INLINE void apply(const GroupTokens& job, i64 item) {
+  const product::Lookup& lookup = job.lookup;
+  const i64 first = item / job.owners, width = lookup.rows.features.length;
+  double* sums =
+      job.groups.sums + (job.groups.sample + first) % reduce::kGroups * job.groups.buckets;
+  for (i64 sample = first; sample < job.samples; sample += reduce::kGroups) {
+    for (i64 position = 0; position < lookup.rows.positions.length; ++position) {
+      const i64 index = index_at(lookup.indices, sample, position);
+      if (index == lookup.skipped_row || !in_range(lookup, index)) continue;
+      const i64 start = job.groups.parameter + index * width;
+      for (i64 c = (item - start) & (job.owners - 1); c < width; c += job.owners) {
+        sums[(start + c) % reduce::kBuckets] +=
+            reduce::sign_of(start + c) * lookup.factor * value_at(lookup.rows, sample, position, c);
+      }
+    }
+  }
+}
+
+}  // namespace gradvar::per_sample

@@ -1,0 +1,86 @@
+// An embedding that is used once: work goes with the tokens, not with samples times table size.
+#include <algorithm>
+
+#include "ops/per_sample/cpu.h"
+#include "ops/per_sample/steps.h"
+#include "primitives/product/steps.h"
+#include "runtime/each.h"
+
+namespace gradvar::per_sample {
+namespace {
+
+i64 samples_per_round(const Call& call, const Gradients& gradients) {
+  return std::max(1LL, chunk_bytes(call) / 16 / gradients.terms[0].positions());
+}
+
+Tokens sorted_tokens(Call& call, const Gradients& gradients) {
+  const Term& term = gradients.terms[0];
+  const i64 count = gradients.samples * term.positions();
+  i64 padded = call.on_gpu() ? 1 : count;
+  while (padded < count) padded *= 2;
+  const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded)};
+  for_each(call, MakeKeys{{}, tokens}, padded);
+  if (call.on_gpu()) {
+    for (i64 block = 2; block <= padded; block *= 2) {
+      for (i64 distance = block / 2; distance > 0; distance /= 2) {
+        for_each(call, SortRound{{}, tokens.keys, block, distance}, padded / 2);
+      }
+    }
+  } else if (call.ready()) {
+    std::sort(tokens.keys, tokens.keys + count);
+  }
+  return tokens;
+}
+
+void norms_of(Call& call, const Tokens& tokens, i64 samples, double* norms, bool accumulate) {
+  const Call::Scope scope(call);
+  const RunNorms job{{}, tokens, call.reserve<double>(tokens.count)};
+  const i64 width = tokens.lookup.rows.features.length;
+  product::clear(call, job.token_norms, tokens.count * sizeof(double));
+  if (call.on_gpu()) {
+    reduce_each(call, job, tokens.count, width);
+  } else {
+    for_rows(call, job, tokens.count, width, GRADVAR_DISPATCH(norms_of_runs));
+  }
+  const View per_token = transposed(dense_rows(job.token_norms, tokens.count / samples));
+  product::run<double>(
+      call,
+      product::Elementwise{
+          per_token, {}, 1, {samples, samples, nullptr, {0, 1, 1}, norms, accumulate, nullptr}, 1});
+}
+
+}  // namespace
+
+void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
+  for_slices(gradients, samples_per_round(call, gradients), [&](const Gradients& slice, i64 first) {
+    const Call::Scope scope(call);
+    norms_of(call, sorted_tokens(call, slice), slice.samples, advanced(norms, first), accumulate);
+  });
+}
+
+void add_token_moments(Call& call, const Gradients& gradients, reduce::State state,
+                       reduce::Groups groups) {
+  for_slices(gradients, samples_per_round(call, gradients), [&](const Gradients& slice, i64) {
+    const Call::Scope scope(call);
+    const Tokens tokens = sorted_tokens(call, slice);
+    for_each_row(call, MergeRuns{{}, tokens, slice.samples, state}, slice.rows, slice.columns,
+                 GRADVAR_DISPATCH(merge_table_rows));
+    if (groups.sums) {
+      double* norms = call.reserve<double>(slice.samples);
+      norms_of(call, tokens, slice.samples, norms, false);
+      reduce::add_energies(call, norms, slice.samples, groups);
+      GroupTokens job{{}, tokens.lookup, slice.samples, 1, groups};
+      if (call.on_gpu()) {
+        while (job.owners < std::min(slice.columns, reduce::kBuckets)) job.owners *= 2;
+        for_each(call, job, reduce::kGroups * job.owners);
+      } else {
+        for_rows(call, job, reduce::kGroups, tokens.count * slice.columns / reduce::kGroups + 1,
+                 GRADVAR_DISPATCH(add_to_groups));
+      }
+    }
+    state.count += slice.samples;
+    groups.sample += slice.samples;
+  });
+}
+
+}  // namespace gradvar::per_sample

@@ -1,0 +1,171 @@
+// Forming gradients from their factors: the parameters of the three kernels that do it.
+#pragma once
+
+#include "core/view.h"
+
+namespace gradvar::product {
+
+// A part of a parameter, seen as a matrix.
+struct Band {
+  i64 first_row, rows, columns;
+};
+
+// Output b is the weighted sum of the samples b, b + outputs, b + 2 outputs, ... So there are N
+// outputs for per-sample gradients, one for their sum, and a few for sums of groups.
+struct Target {
+  i64 samples, outputs;
+  const double* weights;  // [sample], or null
+  Band band;
+  void* data;  // [output][row][column], float32 or float64 as the kernel is
+  bool accumulate;
+  Condition condition;
+};
+
+GRADVAR_INLINE i64 samples_of(const Target& target, i64 output) {
+  return ceil_div(target.samples - output, target.outputs);
+}
+
+GRADVAR_INLINE double weight_of(const Target& target, i64 sample) {
+  return target.weights ? target.weights[sample] : 1;
+}
+
+// gradient[r][c] = factor * the sum over positions of left[r] * right[r / group_rows * columns +
+// c].
+struct Product {
+  View left, right;
+  double factor;
+  i64 group_rows;
+  Target target;
+  bool symmetric = false;  // left is right, with no factor or weights, so half is enough
+};
+
+// gradient[c] = factor * the sum over positions of left[c] * right[c]; a null right is all ones.
+struct Elementwise {
+  View left, right;
+  double factor;
+  Target target;
+  int parts;  // CUDA: the threads that share one sum
+};
+
+// A sum of one summand along one axis, which is how a `Moments` hands out its arrays.
+GRADVAR_INLINE bool is_scaled_copy(const Elementwise& job) {
+  return job.target.samples == 1 && job.left.positions.length == 1 &&
+         job.left.features.count == 1 && !job.right.data && !job.target.weights &&
+         !job.target.accumulate;
+}
+
+// gradient[r] = factor * the sum of `rows` over the positions whose index is r.
+struct Lookup {
+  View indices, rows;
+  double factor;
+  i64 row_count, skipped_row;
+};
+
+GRADVAR_INLINE bool in_range(const Lookup& lookup, i64 index) {
+  return index >= 0 && index < lookup.row_count;
+}
+
+struct Scatter {
+  Lookup lookup;
+  Target target;
+  int parts;  // the rows are dealt out to this many workers, so that none needs an atomic
+};
+
+// A product's outputs, cut into tiles that stay within one group of rows.
+struct Tiling {
+  i64 rows, columns;  // of a tile
+  i64 first_group, groups, row_tiles, column_tiles;
+};
+
+struct Tile {
+  i64 output, first_row, rows, first_column, columns;
+  i64 first_feature;  // of the right factor
+};
+
+GRADVAR_INLINE Tiling tiling_of(const Product& job, i64 rows, i64 columns) {
+  const Band& band = job.target.band;
+  const i64 first = band.first_row / job.group_rows;
+  return {rows,
+          columns,
+          first,
+          ceil_div(band.first_row + band.rows, job.group_rows) - first,
+          ceil_div(lesser(band.rows, job.group_rows), rows),
+          ceil_div(band.columns, columns)};
+}
+
+GRADVAR_INLINE i64 tile_count(const Product& job, const Tiling& tiling) {
+  return job.target.outputs * tiling.groups * tiling.row_tiles * tiling.column_tiles;
+}
+
+// A tile of a group that the band cuts short may have no rows.
+GRADVAR_INLINE Tile tile_at(const Product& job, const Tiling& tiling, i64 index) {
+  const Band& band = job.target.band;
+  const i64 column = index % tiling.column_tiles * tiling.columns;
+  index /= tiling.column_tiles;
+  const i64 row_tile = index % tiling.row_tiles;
+  index /= tiling.row_tiles;
+  const i64 group = tiling.first_group + index % tiling.groups;
+  const i64 row = greater(band.first_row, group * job.group_rows) + row_tile * tiling.rows;
+  const i64 end = lesser(band.first_row + band.rows, (group + 1) * job.group_rows);
+  return {index / tiling.groups,
+          row,
+          lesser(tiling.rows, end - row),
+          column,
+          lesser(tiling.columns, band.columns - column),
+          group * band.columns + column};
+}
+
+template <class T>
+GRADVAR_INLINE T* corner_of(const Target& target, const Tile& tile) {
+  const Band& band = target.band;
+  return static_cast<T*>(target.data) + tile.first_column +
+         (tile.output * band.rows + tile.first_row - band.first_row) * band.columns;
+}
+
+// ---- CUDA
+
+constexpr int kThreads = 256, kSlab = 16;
+constexpr int kLocated = kThreads / 2;  // positions of each factor, found at a time
+constexpr int kInFlight = 4;            // elements that a thread of a sum or a copy loads at once
+
+// A thread has two 16-byte runs of rows and two of columns, and there are 16 x 16 threads.
+template <class T>
+constexpr int kSide = 16 * 2 * 16 / sizeof(T);
+
+// The direction in which adjacent threads read a factor, and whether they read several elements.
+enum class Loading {
+  kRunsOfFeatures,
+  kRunsOfPositions,
+  kFeatures,
+  kPositions,
+  kWindowFeatures,
+  kWindowPositions
+};
+
+struct ProductParameters {
+  Product job;
+  Tiling tiling;
+  Loading loadings[2];
+};
+
+template <class T>
+struct ProductShared {
+  alignas(16) T slabs[2][kSlab][kSide<T> + 16 / sizeof(T)];  // of the left and the right factor
+  Place features[2][kSide<T>];
+  Place positions[2][kLocated];
+  T weights[kLocated];
+  // Kept here through the main loop, which has no register to spare.
+  Tile tile;
+  i64 depth;
+};
+
+template <class T>
+struct OuterShared {
+  alignas(16) T factors[2][kSide<T>];
+};
+
+struct ElementwiseShared {
+  double parts[kThreads];
+};
+
+}  // namespace gradvar::product

@@ -1,0 +1,81 @@
+// Squared norms of an array's rows, in float64.
+#include "cpu/read.h"
+#include "primitives/reduce/cpu.h"
+
+namespace gradvar::GRADVAR_ISA {
+namespace {
+
+using namespace reduce;
+
+template <class In>
+GRADVAR_INLINE double sum_of_squares(const char* from, i64 count) {
+  constexpr int kWidth = kLanes<double>, kChains = 8;
+  Vector<double> sums[kChains] = {};
+  i64 i = 0;
+  for (; i + kChains * kWidth <= count; i += kChains * kWidth) {
+    GRADVAR_UNROLL for (int k = 0; k < kChains; ++k) {
+      const Vector<double> values =
+          load_converted<double, In>(from + (i + k * kWidth) * sizeof(In));
+      sums[k] += values * values;
+    }
+  }
+  if (i) {
+    GRADVAR_UNROLL for (int k = 1; k < kChains; ++k) sums[0] += sums[k];
+  }
+  for (; i + kWidth <= count; i += kWidth) {
+    const Vector<double> values = load_converted<double, In>(from + i * sizeof(In));
+    sums[0] += values * values;
+  }
+  double total = sum(sums[0]);
+  for (; i < count; ++i) {
+    const double value = value_of(raw_at<In>(from + i * sizeof(In)));
+    total += value * value;
+  }
+  return total;
+}
+
+template <class In>
+void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
+  const View& view = job.rows;
+  const i64 begin = segment * job.segment_length;
+  const i64 end = lesser(view.features.length, begin + job.segment_length);
+  constexpr i64 kRun = 1024;
+
+  if (is_contiguous(view, view.features)) {
+    for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
+      const char* from = view.data + (row * view.sample_stride + begin * i64{sizeof(In)});
+      put_segment(job, row, segment, sum_of_squares<In>(from, end - begin));
+    }
+  } else if (runs_along_features(samples_as_positions(view, rows.count))) {
+    for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
+      double total = 0;
+      for (i64 first = begin; first < end; first += kRun) {
+        const i64 count = lesser(kRun, end - first);
+        read_run<In>(view, view.features, {row * view.sample_stride, {}}, first, count, staging);
+        total += sum_of_squares<double>(reinterpret_cast<const char*>(staging), count);
+      }
+      put_segment(job, row, segment, total);
+    }
+  } else {  // rows are nearer to each other than their own elements are, so lanes run across rows
+    for (i64 first = rows.first; first < rows.first + rows.count; first += kRun) {
+      const i64 count = lesser(kRun, rows.first + rows.count - first);
+      double totals[kRun];
+      clear(totals, count);
+      for (i64 feature = begin; feature < end; ++feature) {
+        convert<In>(address_of(view, first, 0, feature), view.sample_stride, count, staging);
+        for (i64 i = 0; i < count; ++i) totals[i] += staging[i] * staging[i];
+      }
+      for (i64 i = 0; i < count; ++i) put_segment(job, first + i, segment, totals[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void norms_of_rows(const RowNorms& job, i64 segment, i64 first, i64 count, double* staging) {
+  with_storage(job.rows.dtype, [&](auto storage) {
+    norms_of<decltype(storage)>(job, segment, {first, count}, staging);
+  });
+}
+
+}  // namespace gradvar::GRADVAR_ISA

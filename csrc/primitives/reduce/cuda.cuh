@@ -1,0 +1,102 @@
+// The reduction kernels. They read each element once, and widen it before they square it.
+#pragma once
+
+#include "cuda/each.cuh"
+#include "cuda/loads.cuh"
+#include "primitives/reduce/cuda_fold.cuh"
+#include "primitives/reduce/jobs.h"
+
+namespace gradvar::reduce {
+
+// The sum of squares of `count` runs that lie `stride` bytes apart.
+template <class In, int Size>
+GRADVAR_DEVICE double squares_of_runs(const char* address, i64 stride, int count) {
+  constexpr int kInFlight = Size == 1 ? 8 : 4;
+  double sum = 0;
+  const auto add_batch = [&](int runs) {
+    Run<In, Size> loaded[kInFlight];
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k, address += stride) {
+      loaded[k] = run_at<In, Size>(address, k < runs);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight * Size; ++i) {
+      const double value = loaded[i / Size][i % Size];
+      sum += value * value;
+    }
+  };
+#pragma unroll 1
+  for (; count >= kInFlight; count -= kInFlight) add_batch(kInFlight);
+  if (count > 0) add_batch(count);
+  return sum;
+}
+
+template <class In>
+GRADVAR_DEVICE double segment_squares(const RowNorms& job, i64 row, i64 begin, int length,
+                                      int lane) {
+  constexpr int kSize = Packet<In>::kSize;
+  const Axes& features = job.rows.features;
+  double sum = 0;
+  if (features.count > 1) {
+    for (int i = lane; i < length; i += job.lanes) {
+      const double value = value_of(raw_at<In>(address_of(job.rows, row, 0, begin + i)));
+      sum += value * value;
+    }
+    return sum;
+  }
+  const i64 stride = features.stride[0];
+  const char* start = job.rows.data + row * job.rows.sample_stride + begin * stride;
+  const int lane_bits = __popc(job.lanes - 1);
+  const auto share_of = [&](int count) { return (count - lane + job.lanes - 1) >> lane_bits; };
+  // Elements go singly up to a 16-byte boundary, and past the last whole packet.
+  int head = length;
+  if (stride == sizeof(In))
+    head = lesser<int>(head, (0 - reinterpret_cast<u64>(start)) % 16 / sizeof(In));
+  const int packets = (length - head) / kSize, tail = head + packets * kSize;
+  return squares_of_runs<In, 1>(start + lane * stride, job.lanes * stride, share_of(head)) +
+         squares_of_runs<In, kSize>(start + head * stride + 16 * lane, 16 * job.lanes,
+                                    share_of(packets)) +
+         squares_of_runs<In, 1>(start + (tail + lane) * stride, job.lanes * stride,
+                                share_of(length - tail));
+}
+
+// A group of adjacent lanes takes a segment of a row. Where rows are adjacent in memory, as in a
+// transposed array, the group is one lane and adjacent groups take adjacent rows.
+template <class In>
+GRADVAR_DEVICE void row_norms(const RowNorms& job) {
+  if (!holds(job.condition)) return;
+  const i64 item = grid_thread() / job.lanes, row = item % job.samples,
+            segment = item / job.samples;
+  const i64 begin = segment * job.segment_length;
+  const auto length =
+      static_cast<int>(lesser(job.rows.features.length - begin, job.segment_length));
+  const int lane = threadIdx.x % job.lanes;
+  double sum = segment < job.segments ? segment_squares<In>(job, row, begin, length, lane) : 0;
+  for (int distance = job.lanes / 2; distance > 0; distance /= 2) {
+    sum += __shfl_xor_sync(0xffffffffu, sum, distance);
+  }
+  if (lane == 0 && segment < job.segments) put_segment(job, row, segment, sum);
+}
+
+GRADVAR_KERNEL(reduce_fold_f16, Fold, kThreads, 3, fold<Float16, 1>)
+GRADVAR_KERNEL(reduce_fold_bf16, Fold, kThreads, 3, fold<Bfloat16, 1>)
+GRADVAR_KERNEL(reduce_fold_f32, Fold, kThreads, 3, fold<float, 1>)
+GRADVAR_KERNEL(reduce_fold_f64, Fold, kThreads, 3, fold<double, 1>)
+GRADVAR_KERNEL(reduce_fold_packets_f16, Fold, kThreads, 3, fold<Float16, 8>)
+GRADVAR_KERNEL(reduce_fold_packets_bf16, Fold, kThreads, 3, fold<Bfloat16, 8>)
+GRADVAR_KERNEL(reduce_fold_packets_f32, Fold, kThreads, 3, fold<float, 4>)
+GRADVAR_KERNEL(reduce_fold_packets_f64, Fold, kThreads, 3, fold<double, 2>)
+GRADVAR_KERNEL(reduce_norms_f16, RowNorms, kThreads, 8, row_norms<Float16>)
+GRADVAR_KERNEL(reduce_norms_bf16, RowNorms, kThreads, 8, row_norms<Bfloat16>)
+GRADVAR_KERNEL(reduce_norms_f32, RowNorms, kThreads, 8, row_norms<float>)
+GRADVAR_KERNEL(reduce_norms_f64, RowNorms, kThreads, 8, row_norms<double>)
+GRADVAR_REDUCE_EACH(reduce_join_slabs, JoinSlabs)
+GRADVAR_REDUCE_EACH(reduce_join_copies, JoinCopies)
+GRADVAR_REDUCE_EACH(reduce_add_energies, AddEnergies)
+GRADVAR_REDUCE_EACH(reduce_join_segments, JoinSegments)
+GRADVAR_FOR_EACH(reduce_centre_groups, CentreGroups)
+GRADVAR_REDUCE_EACH(reduce_group_gram, GroupGram)
+GRADVAR_REDUCE_EACH(reduce_sum_state, SumState)
+GRADVAR_REDUCE_EACH(reduce_finish_snr, FinishSnr)
+
+}  // namespace gradvar::reduce

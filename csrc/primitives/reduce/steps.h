@@ -1,0 +1,27 @@
+// Reductions of arrays, on the call's device.
+#pragma once
+
+#include "primitives/reduce/params.h"
+#include "runtime/call.h"
+
+namespace gradvar::reduce {
+
+// A conditional fold keeps no groups.
+void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
+          Condition condition = nullptr);
+
+void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
+               bool accumulate, Condition condition = nullptr);
+
+// Adds per-sample squared norms to their groups' energies.
+void add_energies(Call& call, const double* norms, i64 samples, const Groups& groups);
+
+// The arrays of a gradvar_moments, checked.
+struct Accumulator {
+  i64 parameters;
+  State state;
+  Groups groups;
+};
+Accumulator checked_accumulator(const gradvar_moments* moments);
+
+}  // namespace gradvar::reduce

@@ -1,0 +1,189 @@
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+
+#include "python/invoke.h"
+
+namespace gradvar::python {
+namespace {
+
+gradvar_tensor described(const Tensor& tensor) {
+  gradvar_tensor view{tensor.as<void>(),
+                      dtype_code(tensor.dtype),
+                      static_cast<int32_t>(tensor.shape.size()),
+                      {},
+                      {}};
+  // The library refuses a tensor of more axes, by its ndim.
+  const int axes = std::min(view.ndim, GRADVAR_MAX_DIMS);
+  std::copy_n(tensor.shape.begin(), axes, view.shape);
+  std::copy_n(tensor.strides.begin(), axes, view.strides);
+  return view;
+}
+
+struct Term {
+  gradvar_term view;
+  py::object inputs, grad_outputs;  // kept alive
+};
+
+using Triple = std::array<int64_t, 3>;
+
+Term make_term(int kind, const py::object& inputs, const py::object& grad_outputs,
+               uint32_t parameter_axes, const std::optional<std::array<Triple, 4>>& window,
+               int64_t groups, int64_t num_embeddings, std::optional<int64_t> padding_idx) {
+  gradvar_term view{};
+  view.size = sizeof view;
+  view.kind = kind;
+  view.parameter_axes = parameter_axes;
+  if (!inputs.is_none()) view.inputs = described(inputs.cast<const Tensor&>());
+  view.grad_outputs = described(grad_outputs.cast<const Tensor&>());
+  view.factor = 1;
+  int64_t* const settings[] = {view.kernel_size, view.stride, view.padding, view.dilation};
+  for (int i = 0; window && i < 4; ++i) std::copy_n((*window)[i].begin(), 3, settings[i]);
+  view.groups = groups;
+  view.num_embeddings = num_embeddings;
+  view.padding_idx = padding_idx.value_or(0);
+  view.has_padding_idx = padding_idx.has_value();
+  return {view, inputs, grad_outputs};
+}
+
+struct Terms {
+  explicit Terms(const py::sequence& terms) {
+    for (const py::handle term : terms) views.push_back(term.cast<const Term&>().view);
+  }
+  int32_t count() const { return static_cast<int32_t>(views.size()); }
+  std::vector<gradvar_term> views;
+};
+
+template <class T>
+T* data_or_null(const Tensor* tensor) {
+  return tensor ? tensor->as<T>() : nullptr;
+}
+
+// From an object with the attributes count, mean, deviations and groups.
+gradvar_moments moments_of(const py::object& state) {
+  const auto& mean = state.attr("mean").cast<const Tensor&>();
+  return {sizeof(gradvar_moments),
+          mean.shape.at(0),
+          state.attr("count").cast<int64_t>(),
+          mean.as<double>(),
+          data_or_null<double>(state.attr("deviations").cast<const Tensor*>()),
+          data_or_null<double>(state.attr("groups").cast<const Tensor*>())};
+}
+
+void bind_terms(py::module_& module) {
+  py::class_<Term>(module, "Term")
+      .def(py::init(&make_term), py::arg("kind"), py::arg("inputs"), py::arg("grad_outputs"),
+           py::arg("parameter_axes") = 0, py::arg("window") = py::none(), py::arg("groups") = 1,
+           py::arg("num_embeddings") = 0, py::arg("padding_idx") = py::none())
+      .def("scaled", [](Term term, double factor) {
+        term.view.factor *= factor;
+        return term;
+      });
+
+  module.def("check_terms", [](const py::sequence& given) {
+    const Terms terms(given);
+    size_t bytes;
+    gradvar_context context{};
+    context.size = sizeof context;
+    context.required_workspace = &bytes;
+    double unused;
+    check(
+        gradvar_materialize(terms.views.data(), terms.count(), GRADVAR_FLOAT64, &unused, &context));
+  });
+
+  module.def("materialize",
+             [](const py::object& device, const py::sequence& given, const Tensor& out) {
+               const Terms terms(given);
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_materialize(terms.views.data(), terms.count(),
+                                            dtype_code(out.dtype), out.as<void>(), context);
+               });
+             });
+
+  module.def("weighted_sum", [](const py::object& device, const py::sequence& given,
+                                const Tensor* weights, const Tensor& out) {
+    const Terms terms(given);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_sum(terms.views.data(), terms.count(), data_or_null<double>(weights),
+                         dtype_code(out.dtype), out.as<void>(), context);
+    });
+  });
+
+  module.def("squared_norms", [](const py::object& device, const py::sequence& given,
+                                 bool accumulate, const Tensor& out) {
+    const Terms terms(given);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_squared_norms(terms.views.data(), terms.count(), accumulate, out.as<double>(),
+                                   context);
+    });
+  });
+}
+
+void bind_moments(py::module_& module) {
+  module.def("group_doubles", [](int64_t parameters) { return GRADVAR_GROUP_DOUBLES(parameters); });
+
+  module.def("moments_reset", [](const py::object& device, const py::object& state) {
+    gradvar_moments moments = moments_of(state);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_moments_reset(&moments, context);
+    });
+  });
+
+  module.def("moments_add",
+             [](const py::object& device, const py::object& state, int64_t offset,
+                const py::sequence& given, const Tensor* batch_sum, const Tensor* norms) {
+               const gradvar_moments moments = moments_of(state);
+               const Terms terms(given);
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_moments_add(&moments, offset, terms.views.data(), terms.count(),
+                                            data_or_null<void>(batch_sum),
+                                            data_or_null<double>(norms), context);
+               });
+             });
+
+  module.def("moments_snr",
+             [](const py::object& device, const py::object& state, const Tensor& out) {
+               const gradvar_moments moments = moments_of(state);
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_moments_snr(&moments, out.as<gradvar_snr>(), context);
+               });
+             });
+
+  module.def("snr_from_totals", [](int64_t count, double squared_mean, double deviations) {
+    gradvar_snr s;
+    check(gradvar_snr_from_totals(count, squared_mean, deviations, &s));
+    return std::array{s.snr,         s.signal,         s.noise,  s.plugin,
+                      s.noise_scale, s.standard_error, s.degrees};
+  });
+}
+
+void bind_targets(py::module_& module) {
+  module.def(
+      "target_variance", [](const py::object& device, const py::sequence& parameters,
+                            const Tensor& slopes, const std::string& dtype, const Tensor& out) {
+        std::vector<gradvar_term> views;
+        std::vector<int32_t> counts;
+        for (const py::handle given : parameters) {
+          const Terms terms(given.cast<py::sequence>());
+          views.insert(views.end(), terms.views.begin(), terms.views.end());
+          counts.push_back(terms.count());
+        }
+        const gradvar_tensor view = described(slopes);
+        invoke(device, py::none(), [&](const gradvar_context* context) {
+          return gradvar_target_variance(views.data(), counts.data(),
+                                         static_cast<int32_t>(counts.size()), &view,
+                                         dtype_code(dtype), out.as<gradvar_estimate>(), context);
+        });
+      });
+}
+
+}  // namespace
+
+void bind_per_sample(py::module_& module) {
+  bind_terms(module);
+  bind_moments(module);
+  bind_targets(module);
+}
+
+}  // namespace gradvar::python
