@@ -42,6 +42,15 @@ GRADVAR_INLINE float value_of(Float16 value) {
 #endif
 }
 
+// Calls `body` with a value of the dtype's own type. Loads that each chose their type would be
+// parted by branches, and would wait for one another.
+template <class Body>
+GRADVAR_INLINE auto with_storage(Dtype dtype, Body body) {
+  if (dtype == Dtype::kFloat32) return body(float{});
+  if (dtype == Dtype::kFloat64) return body(double{});
+  return dtype == Dtype::kFloat16 ? body(Float16{}) : body(Bfloat16{});
+}
+
 // The host may be handed misaligned elements; a GPU is not.
 template <class In>
 GRADVAR_INLINE In raw_at(const char* address) {

@@ -6,14 +6,6 @@
 
 namespace gradvar::GRADVAR_ISA {
 
-// Calls body with a value of the dtype's storage type.
-template <class Body>
-GRADVAR_INLINE auto with_storage(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat32) return body(float{});
-  if (dtype == Dtype::kFloat64) return body(double{});
-  return dtype == Dtype::kFloat16 ? body(Float16{}) : body(Bfloat16{});
-}
-
 template <int Lanes>
 GRADVAR_INLINE Vector<float, Lanes> load_floats(const char* from, float) {
   return load_as<Vector<float, Lanes>>(from);

@@ -49,16 +49,18 @@ GRADVAR_DEVICE void load_packets(T (&to)[Count], const T* from) {
   }
 }
 
-// To a 16-byte boundary in global memory. The compiler may split a plain assignment into four.
-template <class T>
-GRADVAR_DEVICE void store_packet(T* to, const Packet<T>& values) {
+// 8 or 16 bytes, to such a boundary in global memory. The compiler may split a plain assignment
+// into one store per word.
+template <class Values>
+GRADVAR_DEVICE void store_packet(void* to, const Values& values) {
 #ifdef __CUDA_ARCH__
-  const auto words = bit_cast<Packet<unsigned>>(values);
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
-               "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
-               : "memory");
+  if constexpr (sizeof values == 16) {
+    __stwb(static_cast<uint4*>(to), bit_cast<uint4>(values));
+  } else {
+    __stwb(static_cast<uint2*>(to), bit_cast<uint2>(values));
+  }
 #else
-  *reinterpret_cast<Packet<T>*>(to) = values;
+  *static_cast<Values*>(to) = values;
 #endif
 }
 

@@ -6,16 +6,6 @@
 
 namespace gradvar {
 
-// Calls `body` with a value of the dtype's own type. Loads that each chose their type would be
-// parted by branches, and would wait for one another.
-template <class Body>
-GRADVAR_DEVICE void with_type(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat32) return body(float{});
-  if (dtype == Dtype::kFloat64) return body(double{});
-  if (dtype == Dtype::kFloat16) return body(Float16{});
-  body(Bfloat16{});
-}
-
 // Adjacent elements that one load fetches, from a multiple of their size.
 template <class In, int Count, bool Paired = sizeof(In) == 2 && Count % 2 == 0>
 struct alignas(Count * sizeof(In)) Run {
@@ -42,7 +32,7 @@ GRADVAR_DEVICE Run<In, Count> run_at(const char* address, bool wanted = true) {
 // A null address reads as 0.
 template <class T, int Count>
 GRADVAR_DEVICE void gather(T (&to)[Count], const char* const (&from)[Count], Dtype dtype) {
-  with_type(dtype, [&](auto type) {
+  with_storage(dtype, [&](auto type) {
     Run<decltype(type), 1> loaded[Count];
 #pragma unroll
     for (int i = 0; i < Count; ++i) loaded[i] = run_at<decltype(type), 1>(from[i], from[i]);

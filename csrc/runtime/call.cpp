@@ -1,6 +1,7 @@
 #include "runtime/call.h"
 
 #include "core/internal.h"
+#include "core/view.h"
 #include "runtime/launcher.h"
 
 namespace gradvar {
@@ -26,6 +27,34 @@ Call::Call(const gradvar_context* context) : context_(checked_struct(context, "c
     multiprocessors_ = context_.launcher ? context_.launcher->multiprocessors
                                          : native_multiprocessors(context_.device_index);
   }
+}
+
+i64 Call::check_tensor(const gradvar_tensor& tensor, const char* name, int least_axes,
+                       bool integers) const {
+  const bool known = integers ? tensor.dtype == GRADVAR_INT32 || tensor.dtype == GRADVAR_INT64
+                              : tensor.dtype >= GRADVAR_FLOAT16 && tensor.dtype <= GRADVAR_FLOAT64;
+  GRADVAR_REQUIRE(known, "%s must hold %s", name,
+                  integers ? "int32 or int64" : "floating-point numbers");
+  GRADVAR_REQUIRE(tensor.ndim >= least_axes && tensor.ndim <= GRADVAR_MAX_DIMS,
+                  "%s has %d axes; reshape it to have %d to %d", name, tensor.ndim, least_axes,
+                  GRADVAR_MAX_DIMS);
+  const int alignment = on_gpu() ? item_bytes(Dtype(tensor.dtype)) : 1;
+  i64 elements = 1;  // of the other axes, where some are empty
+  bool is_empty = false;
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    const i64 size = tensor.shape[axis], stride = tensor.strides[axis];
+    GRADVAR_REQUIRE(size >= 0, "axis %d of %s has the negative length %lld", axis, name, size);
+    is_empty |= size == 0;
+    if (size <= 1) continue;
+    elements = checked_product(elements, size, name);
+    GRADVAR_REQUIRE(stride > -kLargestSize && stride % alignment == 0,
+                    "%s has a stride of %lld bytes, which is misaligned or out of range", name,
+                    stride);
+    checked_product(size, magnitude(stride), name);
+  }
+  if (is_empty) return 0;
+  checked_pointer(tensor.data, name, alignment);
+  return elements;
 }
 
 Team Call::team(i64 tasks) const {

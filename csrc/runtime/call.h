@@ -30,6 +30,10 @@ class Call {
   bool on_gpu() const { return context_.device == GRADVAR_CUDA; }
   int multiprocessors() const { return multiprocessors_; }
 
+  // Refuses a tensor that this device cannot address. Returns the number of its elements.
+  i64 check_tensor(const gradvar_tensor& tensor, const char* name, int least_axes,
+                   bool integers = false) const;
+
   // The threads for `tasks` independent tasks.
   Team team(i64 tasks) const;
 

@@ -21,20 +21,6 @@ struct alignas(Bytes) Words {
   unsigned at[Bytes / 4];
 };
 
-// Left to itself, the compiler splits these stores into one per word.
-template <int Bytes>
-GRADVAR_DEVICE void store_words(char* to, const Words<Bytes>& words) {
-#ifdef __CUDA_ARCH__
-  if constexpr (Bytes == 16) {
-    __stwb(reinterpret_cast<uint4*>(to), bit_cast<uint4>(words));
-  } else {
-    __stwb(reinterpret_cast<uint2*>(to), bit_cast<uint2>(words));
-  }
-#else
-  *reinterpret_cast<Words<Bytes>*>(to) = words;
-#endif
-}
-
 template <class T>
 struct Exchange {
   Packet<T> packets[kWarps][kWarps][kWarp];
@@ -116,7 +102,7 @@ struct Tile {
         if (Ragged && reaches(first, step, i)) reinterpret_cast<Stored*>(address)[i] = packet.at[i];
       }
       if (!Ragged && reaches(first, step))
-        store_words(address, bit_cast<Words<sizeof packet>>(packet));
+        store_packet(address, bit_cast<Words<sizeof packet>>(packet));
     }
   }
 

@@ -9,29 +9,6 @@ namespace {
 
 static_assert(kMaxAxes == GRADVAR_MAX_DIMS);
 
-// Returns the number of elements.
-i64 check_tensor(const Call& call, const gradvar_tensor* pointer, const char* name) {
-  const gradvar_tensor& tensor = *checked_pointer(pointer, name);
-  GRADVAR_REQUIRE(tensor.dtype >= GRADVAR_FLOAT16 && tensor.dtype <= GRADVAR_FLOAT64,
-                  "%s must hold floating-point numbers", name);
-  GRADVAR_REQUIRE(tensor.ndim >= 1 && tensor.ndim <= kMaxAxes,
-                  "%s has %d axes; reshape it to have 1 to %d", name, tensor.ndim, kMaxAxes);
-  const int alignment = call.on_gpu() ? item_bytes(Dtype(tensor.dtype)) : 1;
-  i64 elements = 1;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    const i64 size = tensor.shape[axis], stride = tensor.strides[axis];
-    GRADVAR_REQUIRE(size >= 0, "axis %d of %s has the negative length %lld", axis, name, size);
-    elements = checked_product(elements, size, name);
-    if (size <= 1) continue;
-    GRADVAR_REQUIRE(stride > -(1LL << 56) && stride % alignment == 0,
-                    "%s has a stride of %lld bytes, which is misaligned or out of range", name,
-                    stride);
-    checked_product(size, magnitude(stride), name);
-  }
-  if (elements) checked_pointer(tensor.data, name, alignment);
-  return elements;
-}
-
 // The axes that are longer than 1, from the nearest in `out` to the farthest.
 struct Order {
   explicit Order(const gradvar_tensor& out) {
@@ -136,8 +113,8 @@ using namespace gradvar::fwht;
 gradvar_status gradvar_fwht(const gradvar_tensor* x, int32_t axis, double scale,
                             const gradvar_tensor* out, const gradvar_context* context) {
   return run(context, [&](Call& call) {
-    const i64 elements = check_tensor(call, x, "x");
-    check_tensor(call, out, "out");
+    const i64 elements = call.check_tensor(*checked_pointer(x, "x"), "x", 1);
+    call.check_tensor(*checked_pointer(out, "out"), "out", 1);
     GRADVAR_REQUIRE(out->dtype == x->dtype && out->ndim == x->ndim &&
                         std::equal(x->shape, x->shape + x->ndim, out->shape),
                     "out must have the shape and the dtype of x");

@@ -62,7 +62,7 @@ void require_agreement(const gradvar_term& term, bool ranks_agree, int axes, con
 
 Term dense_term(const Call& call, const gradvar_term& term) {
   const gradvar_tensor &inputs = term.inputs, &outputs = term.grad_outputs;
-  check_tensor(call, inputs, "inputs", 2);
+  check_samples(call, inputs, "inputs", 2);
   require_agreement(term, inputs.ndim == outputs.ndim, inputs.ndim - 1, "inputs",
                     "(N, ..., in) and (N, ..., out)");
   const View left = view_of(outputs, last_axis(outputs)),
@@ -73,7 +73,7 @@ Term dense_term(const Call& call, const gradvar_term& term) {
 
 Term conv_term(const Call& call, const gradvar_term& term) {
   const gradvar_tensor &inputs = term.inputs, &outputs = term.grad_outputs;
-  check_tensor(call, inputs, "inputs", 3);
+  check_samples(call, inputs, "inputs", 3);
   require_agreement(term, inputs.ndim == outputs.ndim && inputs.ndim <= 5, 1, "inputs",
                     "(N, in, ...) and (N, out, ...), with 1 to 3 spatial axes");
   const i64 channels = inputs.shape[1], rows = outputs.shape[1], groups = term.groups;
@@ -131,7 +131,7 @@ Term conv_term(const Call& call, const gradvar_term& term) {
 
 Term embedding_term(const Call& call, const gradvar_term& term) {
   const gradvar_tensor &indices = term.inputs, &outputs = term.grad_outputs;
-  check_tensor(call, indices, "indices", 1, true);
+  check_samples(call, indices, "indices", 1, true);
   require_agreement(term, indices.ndim + 1 == outputs.ndim, indices.ndim, "indices",
                     "(N, ...) and (N, ..., width)");
   const i64 rows = term.num_embeddings, skipped = term.has_padding_idx ? term.padding_idx : -1;
@@ -161,7 +161,7 @@ Term elementwise_term(const Call& call, const gradvar_term& term) {
   Term checked{Kind::kElementwise, view_of(outputs, axes), {}, 1, 0, 1, 0, -1};
   checked.rows = checked.left.features.length;
   if (term.kind == GRADVAR_SCALE) {
-    check_tensor(call, term.inputs, "normalized", 1);
+    check_samples(call, term.inputs, "normalized", 1);
     require_agreement(term, term.inputs.ndim == outputs.ndim, outputs.ndim, "normalized",
                       "the same");
     checked.right = view_of(term.inputs, axes);
@@ -170,7 +170,7 @@ Term elementwise_term(const Call& call, const gradvar_term& term) {
 }
 
 Term checked_term(const Call& call, const gradvar_term& term) {
-  check_tensor(call, term.grad_outputs, term.kind == GRADVAR_ARRAY ? "grads" : "grad_outputs", 1);
+  check_samples(call, term.grad_outputs, term.kind == GRADVAR_ARRAY ? "grads" : "grad_outputs", 1);
   switch (term.kind) {
     case GRADVAR_DENSE:
       return dense_term(call, term);
@@ -188,29 +188,12 @@ Term checked_term(const Call& call, const gradvar_term& term) {
 
 }  // namespace
 
-void check_tensor(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
-                  bool integers) {
-  const bool known = integers ? tensor.dtype == GRADVAR_INT32 || tensor.dtype == GRADVAR_INT64
-                              : tensor.dtype >= GRADVAR_FLOAT16 && tensor.dtype <= GRADVAR_FLOAT64;
-  GRADVAR_REQUIRE(known, "%s must hold %s", name,
-                  integers ? "int32 or int64" : "floating-point numbers");
-  GRADVAR_REQUIRE(tensor.ndim >= least_axes && tensor.ndim <= GRADVAR_MAX_DIMS,
-                  "%s has %d axes; it needs %d to %d, with samples on the first", name, tensor.ndim,
-                  least_axes, GRADVAR_MAX_DIMS);
-  const int alignment = call.on_gpu() ? item_bytes(Dtype(tensor.dtype)) : 1;
-  i64 elements = 1;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    const i64 size = tensor.shape[axis], stride = tensor.strides[axis];
-    GRADVAR_REQUIRE(size >= (axis ? 1 : 0),
-                    "%s has shape %s; only the first axis may be empty, and none negative", name,
-                    shape_text(tensor).c_str());
-    elements = checked_product(elements, std::max(size, 1LL), name);
-    GRADVAR_REQUIRE(stride > -(1LL << 56) && stride % alignment == 0,
-                    "%s has a stride of %lld bytes, which is misaligned or out of range", name,
-                    stride);
-    checked_product(std::max(size, 1LL), magnitude(stride), name);
-  }
-  if (tensor.shape[0]) checked_pointer(tensor.data, name, alignment);
+void check_samples(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
+                   bool integers) {
+  call.check_tensor(tensor, name, least_axes, integers);
+  GRADVAR_REQUIRE(!std::count(tensor.shape + 1, tensor.shape + tensor.ndim, 0),
+                  "%s has shape %s; only the first axis may be empty", name,
+                  shape_text(tensor).c_str());
 }
 
 Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count) {

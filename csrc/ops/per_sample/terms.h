@@ -44,8 +44,9 @@ struct Gradients {
   const Term* rank_one() const;
 };
 
-void check_tensor(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
-                  bool integers = false);
+// A tensor with samples on its first axis, of which there may be none.
+void check_samples(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
+                   bool integers = false);
 
 Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count);
 

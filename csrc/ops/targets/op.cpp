@@ -31,7 +31,7 @@ std::vector<Gradients> checked_parameters(const Call& call, const gradvar_term* 
 // With one sample per target, as the reductions of arrays take it.
 View checked_slopes(const Call& call, const gradvar_tensor* pointer, i64 samples) {
   const gradvar_tensor& slopes = *checked_pointer(pointer, "slopes");
-  per_sample::check_tensor(call, slopes, "slopes", 1);
+  per_sample::check_samples(call, slopes, "slopes", 1);
   GRADVAR_REQUIRE(slopes.ndim == 2 && slopes.shape[0] >= 1 && slopes.shape[1] == samples,
                   "slopes must have shape (targets, %lld), with at least one target", samples);
   return {static_cast<const char*>(slopes.data),

@@ -94,7 +94,7 @@ GRADVAR_DEVICE void load_slab(ProductShared<T>& shared, const ProductParameters&
   const View& view = side ? parameters.job.right : parameters.job.left;
   const int features = static_cast<int>(side ? shared.tile.columns : shared.tile.rows);
   const Loading loading = parameters.loadings[side];
-  with_type(view.dtype, [&](auto type) {
+  with_storage(view.dtype, [&](auto type) {
     using In = decltype(type);
     if (loading == Loading::kRunsOfFeatures) {
       load_runs<In, kRun, true, false>(shared, view, side, first, depth, features);
