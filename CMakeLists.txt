@@ -83,8 +83,8 @@ if(SKBUILD)
   pybind11_add_module(_native NO_EXTRAS ${binding_sources})
   target_link_libraries(_native PRIVATE gradvar)
   # As one unit, because most of each file's time would go to pybind11's headers.
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib" UNITY_BUILD ON)
-  install(TARGETS _native LIBRARY DESTINATION .)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../lib" UNITY_BUILD ON)
+  install(TARGETS _native LIBRARY DESTINATION _backend)
   install(DIRECTORY csrc/core csrc/cuda csrc/primitives csrc/ops DESTINATION kernels FILES_MATCHING
           PATTERN "*.cuh" PATTERN "params.h" PATTERN "*jobs.h" PATTERN "portable.h" PATTERN "view.h")
 endif()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.harness import Run
-from gradvar import _native
+from gradvar._backend import _native
 from gradvar._backend.runtimes import working_runtime
 
 SUITES = (

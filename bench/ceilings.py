@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from bench.harness import Run
-from gradvar import _native
+from gradvar._backend import _native
 
 
 @functools.cache

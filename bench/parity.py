@@ -84,7 +84,7 @@ def _cpu_scaling(run: Run, d: int) -> None:
         f"threads, d={d}",
         {f"gradvar, {n}": with_setting("GRADVAR_NUM_THREADS", str(n)) for n in counts},
     )
-    isas = gradvar._native.supported_isas()
+    isas = gradvar._backend._native.supported_isas()
     run.compare(
         f"instruction sets, d={d}",
         {f"gradvar, {isa}": with_setting("GRADVAR_ISA", isa) for isa in isas},

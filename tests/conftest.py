@@ -5,8 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from backends import BACKENDS, Backend
 from emulator import Emulator
-from gradvar import _native
-from gradvar._backend import runtimes
+from gradvar._backend import _native, runtimes
 
 settings.register_profile(
     "seeded",

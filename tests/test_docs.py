@@ -1,5 +1,6 @@
 """The Python examples of the README and the docs run, each page's in order."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -19,3 +20,12 @@ def test_examples(page, tmp_path, monkeypatch):
     names = {}
     for block in EXAMPLES[page]:
         exec(compile(block, page, "exec"), names)
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    header = (ROOT / "csrc/include/gradvar.h").read_text()
+    names = re.findall(r"^GRADVAR_API .*?(\w+)\(", header, re.M)
+    for module in ("gradvar", "gradvar.per_sample", "gradvar.torch", "gradvar.experiments"):
+        names += importlib.import_module(module).__all__
+    assert set(names) - listed == set()

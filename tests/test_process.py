@@ -59,14 +59,14 @@ def test_calls_from_several_threads():
 def test_the_gil_is_released(monkeypatch):
     # With switching turned off, this thread runs again only if the native call lets go.
     entered, returned = threading.Event(), threading.Event()
-    native = gradvar._native.parity_variance
+    native = gradvar._backend._native.parity_variance
 
     def watched(*arguments):
         entered.set()
         native(*arguments)
         returned.set()
 
-    monkeypatch.setattr(gradvar._native, "parity_variance", watched)
+    monkeypatch.setattr(gradvar._backend._native, "parity_variance", watched)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:

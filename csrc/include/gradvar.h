@@ -161,6 +161,12 @@ GRADVAR_API gradvar_status gradvar_moments_add(const gradvar_moments* moments, i
                                                const void* batch_sum, double* norms,
                                                const gradvar_context* context);
 
+/* Adds the samples of `other`, as if they had come after those of `moments`. Then add other->count
+ * to moments->count. */
+GRADVAR_API gradvar_status gradvar_moments_merge(const gradvar_moments* moments,
+                                                 const gradvar_moments* other,
+                                                 const gradvar_context* context);
+
 /* With m the mean gradient and S the sample covariance of N gradients: */
 typedef struct gradvar_snr {
   double snr;            /* signal / noise; negative values are part of being unbiased */

@@ -142,6 +142,14 @@ void bind_moments(py::module_& module) {
                });
              });
 
+  module.def("moments_merge",
+             [](const py::object& device, const py::object& state, const py::object& other) {
+               const gradvar_moments moments = moments_of(state), added = moments_of(other);
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_moments_merge(&moments, &added, context);
+               });
+             });
+
   module.def("moments_snr",
              [](const py::object& device, const py::object& state, const Tensor& out) {
                const gradvar_moments moments = moments_of(state);

@@ -4,20 +4,19 @@ import importlib
 from types import ModuleType
 
 from gradvar import per_sample
+from gradvar._core import SignalToNoise
 from gradvar._fwht import fwht
-from gradvar.parity._gradient import parity_gradient
-from gradvar.parity._network import MLP
-from gradvar.parity._spectrum import parity_spectrum
-from gradvar.parity._variance import parity_variance
+from gradvar.parity import MLP, ParityVariance, parity_gradient, parity_spectrum, parity_variance
 from gradvar.per_sample import PerSampleGradients
-from gradvar.statistics._moments import Moments
-from gradvar.statistics._reductions import moments, snr, squared_norms
-from gradvar.statistics._targets import target_variance
+from gradvar.statistics import Moments, TargetVariance, moments, snr, squared_norms, target_variance
 
 __all__ = [
     "MLP",
     "Moments",
+    "ParityVariance",
     "PerSampleGradients",
+    "SignalToNoise",
+    "TargetVariance",
     "fwht",
     "moments",
     "parity_gradient",

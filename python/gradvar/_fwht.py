@@ -3,10 +3,8 @@
 import sys
 from typing import Any
 
-from gradvar import _native
-from gradvar._backend import arrays
-from gradvar._backend.results import Result
-from gradvar._checks import one_of, whole_number
+from gradvar._backend import Array, Result, _native, floats, require_same_place, writable
+from gradvar._core import one_of, whole_number
 
 _NORMS = ("backward", "ortho", "forward")
 _LONGEST = 2**30
@@ -21,7 +19,7 @@ def fwht(x: Any, axis: int = -1, *, norm: str | None = "backward", out: Any = No
     that is given, and `out=x` works in place.
     """
     power = 0 if norm is None else one_of(norm, "norm", _NORMS) / 2
-    source = arrays.floats(x, "x")
+    source = floats(x, "x")
     shape = source.tensor.shape
     if not shape:
         raise ValueError("x is a single number; pass an array with at least one axis")
@@ -32,16 +30,16 @@ def fwht(x: Any, axis: int = -1, *, norm: str | None = "backward", out: Any = No
             f"x has length {length} along axis {axis}; pad or cut it to a power of two, up to 2^30"
         )
     if out is not None:
-        _transform_into(source, axis, length**-power, arrays.writable(out, "out"))
+        _transform_into(source, axis, length**-power, writable(out, "out"))
         return out
     result = Result(source.library, source.device, shape, source.tensor.dtype)
     _native.fwht(source.device, source.tensor, axis, length**-power, result.tensor)
     return result.finish()
 
 
-def _transform_into(source: arrays.Array, axis: int, scale: float, target: arrays.Array) -> None:
+def _transform_into(source: Array, axis: int, scale: float, target: Array) -> None:
     x, out, device = source.tensor, target.tensor, source.device
-    arrays.require_same_place(source, target, "x and out")
+    require_same_place(source, target, "x and out")
     if out.shape != x.shape:
         raise ValueError(f"out has shape {out.shape}; it must have the shape of x, {x.shape}")
     if out.dtype != x.dtype:

@@ -75,6 +75,17 @@ static void check_statistics(const gradvar_term* term, int64_t size) {
   NEAR(snr.noise, noise);
   NEAR(norms[count - 1], last_norm);
   NEAR(sum[size - 1], total);
+
+  gradvar_moments twice = {sizeof twice, size, 0, malloc(8 * size), malloc(8 * size), NULL};
+  for (; twice.count < 2 * count; twice.count += count) {
+    RUN(gradvar_moments_merge(&twice, &moments, &context));
+  }
+  RUN(gradvar_moments_snr(&twice, &snr, &context));
+  NEAR(snr.noise, noise * 2 * (count - 1) / (2 * count - 1));
+  REFUSED(gradvar_moments_merge(&moments, &twice, &context), "every array");
+  REFUSED(gradvar_moments_merge(&twice, &twice, &context), "copy it");
+  free(twice.mean);
+  free(twice.squared_deviations);
   void* owned[] = {all,
                    sum,
                    norms,

@@ -24,6 +24,7 @@ def normal(dtype, *shape):
 def statistics(gradients):
     moments = gradvar.moments(gradients)
     moments.update(gradients)
+    moments.merge(gradvar.moments(gradients))
     return [gradvar.squared_norms(gradients), moments.mean, moments.variance]
 
 

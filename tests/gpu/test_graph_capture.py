@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from backends import GPUS, only
-from gradvar import _native
+from gradvar._backend import _native
 
-INSTALLED = Path(_native.__file__).parent
+INSTALLED = Path(_native.__file__).parents[1]
 
 
 @pytest.fixture(scope="module")

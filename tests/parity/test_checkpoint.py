@@ -14,7 +14,8 @@ import pytest
 
 import gradvar
 from gradvar.cli import main
-from gradvar.parity import _checkpoint, _problem, _shards
+from gradvar.parity import _problem
+from gradvar.parity._sharding import checkpoint, shards
 from networks import make_network
 from sharding import RUNS, SHARD_WORK, cut_finely, everything, torch_module, watch_sweeps
 
@@ -113,14 +114,14 @@ def test_the_result_names_every_backend_that_took_part(path, monkeypatch):
 
 def test_the_size_does_not_grow_with_the_shards(path, monkeypatch):
     monkeypatch.setattr(_problem, "_CPU_SHARD_WORK", 6)
-    monkeypatch.setattr(_shards, "_WRITE_SPACING", 0)
-    sizes, save = [], _checkpoint.Checkpoint.save
+    monkeypatch.setattr(shards, "_WRITE_SPACING", 0)
+    sizes, save = [], checkpoint.Checkpoint.save
 
     def measured(self, ledger):
         save(self, ledger)
         sizes.append(path.stat().st_size)
 
-    monkeypatch.setattr(_checkpoint.Checkpoint, "save", measured)
+    monkeypatch.setattr(checkpoint.Checkpoint, "save", measured)
     gradvar.parity_variance(6, make_network([6, 3, 1]), checkpoint=path)
     assert len(sizes) == 65
     assert max(sizes) < sizes[1] + 20

@@ -44,7 +44,7 @@ def swept(net, loss, encoding):
     """Every point through the kernels for any network, which share nothing with the closed form."""
     d = net.weights[0].shape[1]
     kernels = Kernels(Problem(snapshot(net)[0], loss, encoding), CPU)
-    terms = kernels.terms(np.arange(2**d, dtype=np.uint64)[:, None], None)
+    terms = kernels.summands(np.arange(2**d, dtype=np.uint64)[:, None], None)
     return terms[1:, 0].sum() / 4**d, terms[:, 1].sum() / 4**d
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 
+import numpy as np
 import pytest
 
 import gradvar
@@ -99,3 +100,12 @@ def test_a_worker_that_is_killed_midway_changes_nothing(client, tmp_path):
     assert int(victim.read_text()) in workers
     assert everything(spread) == everything(gradvar.parity_variance(**RUNS["sweep"]))
     client.wait_for_workers(2)  # closing a cluster while it restarts a worker is slow
+
+
+def test_the_workers_moments_merge_into_those_of_the_whole(client):
+    grads = np.random.default_rng(0).normal(1, 2, (50, 7))
+    total = gradvar.Moments()
+    for part in client.gather(client.map(gradvar.moments, np.split(grads, [3, 21]))):
+        total.merge(part)
+    np.testing.assert_allclose(total.variance, grads.var(axis=0, ddof=1), rtol=1e-12)
+    assert total.snr.stderr == pytest.approx(gradvar.snr(grads).stderr, rel=1e-9)

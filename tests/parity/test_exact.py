@@ -147,7 +147,7 @@ def test_many_equal_units_do_not_drift(backend):
 def test_the_fused_and_blocked_routes_agree_on_a_larger_cube(backend, encoding):
     net = gradvar.MLP.random([21, 100, 1], seed=3, dtype="float64")
     kernels = Kernels(Problem(snapshot(net)[0], "hinge", encoding), named_device(backend.device))
-    terms = kernels.terms(np.arange(2**21, dtype=np.uint64)[:, None], None)
+    terms = kernels.summands(np.arange(2**21, dtype=np.uint64)[:, None], None)
     check(backend, net, "hinge", encoding, (terms[1:, 0].sum() / 4**21, terms[:, 1].sum() / 4**21))
 
 
@@ -172,5 +172,5 @@ def test_overflow_is_refused(backend, widths):
         result = error
     if isinstance(result, OverflowError):
         assert "use float64" in str(result)
-    else:  # a route that sums in float64 throughout may get the right value instead
+    else:  # an algorithm that sums in float64 throughout may get the right value instead
         assert result == pytest.approx(single_pass(net, "hinge", "binary")[0], rel=1e-5)

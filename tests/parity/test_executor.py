@@ -9,7 +9,8 @@ import pytest
 
 import gradvar
 from backends import GPUS, only
-from gradvar.parity import _executors, _problem, _shards
+from gradvar.parity import _problem
+from gradvar.parity._sharding import executors, shards
 from sharding import RUNS, cut_finely, everything, torch_module, watch_sweeps
 
 
@@ -23,7 +24,7 @@ class Backwards(Executor):
 
     def __init__(self, monkeypatch, before_each=lambda: None):
         self.queued, self.futures, self.most_queued = [], [], 0
-        receive = _executors.Flight.receive
+        receive = executors.Flight.receive
 
         def run_one_and_receive(flight):
             before_each()
@@ -34,7 +35,7 @@ class Backwards(Executor):
                 future.set_exception(error)
             return receive(flight)
 
-        monkeypatch.setattr(_executors.Flight, "receive", run_one_and_receive)
+        monkeypatch.setattr(executors.Flight, "receive", run_one_and_receive)
 
     def submit(self, function, *arguments):
         self.futures.append(Future())
@@ -72,7 +73,7 @@ def test_shards_add_up_to_the_uncut_run(name, monkeypatch):
 @pytest.mark.parametrize("name", RUNS)
 def test_the_order_of_finishing_changes_nothing_and_few_are_in_flight(name, monkeypatch):
     local = gradvar.parity_variance(**RUNS[name])
-    monkeypatch.setattr(_shards, "WINDOW", 5)
+    monkeypatch.setattr(shards, "WINDOW", 5)
     executor = Backwards(monkeypatch)
     backwards = gradvar.parity_variance(**RUNS[name], executor=executor, device="cpu")
     assert everything(backwards) == everything(local)
@@ -126,7 +127,7 @@ def test_a_failure_cancels_the_rest_and_keeps_what_is_finished(failure, monkeypa
 
 
 def test_an_executor_that_is_shut_down_midway_ends_the_call(monkeypatch):
-    waiting, receive = threading.Event(), _executors.Flight.receive
+    waiting, receive = threading.Event(), executors.Flight.receive
     watch_sweeps(monkeypatch, lambda _: waiting.wait())
     with ThreadPoolExecutor(1) as thread:
 
@@ -135,7 +136,7 @@ def test_an_executor_that_is_shut_down_midway_ends_the_call(monkeypatch):
             waiting.set()
             return receive(flight)
 
-        monkeypatch.setattr(_executors.Flight, "receive", shut_down_and_receive)
+        monkeypatch.setattr(executors.Flight, "receive", shut_down_and_receive)
         with pytest.raises(RuntimeError, match="executor cancelled shard"):
             gradvar.parity_variance(**RUNS["layers"], executor=thread, device="cpu")
 

@@ -32,7 +32,7 @@ def test_terms_at_listed_points(backend, d, hidden, count, activation, dtype, lo
     assert not bits[:, d:].any()
     kernels = Kernels(Problem(snapshot(net)[0], loss, encoding), named_device(backend.device))
     expected = reference.terms(*parts(net), loss, encoding, bits[:, :d])
-    np.testing.assert_allclose(kernels.terms(points, None), expected, rtol=TOLERANCE[dtype])
+    np.testing.assert_allclose(kernels.summands(points, None), expected, rtol=TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("d", [2, 12])

@@ -12,7 +12,7 @@ import record
 import torch
 
 import gradvar
-from gradvar import _native
+from gradvar._backend import _native
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/signatures.json"))]
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -60,7 +60,7 @@ def test_flags(release):
 
 
 def test_a_c_program_compiled_against_its_header(release, tmp_path):
-    library = Path(_native.__file__).parent / "lib"
+    library = Path(_native.__file__).parents[1] / "lib"
     command = ["cc", "-std=c99", release / "program.c", f"-I{release}", "-o", tmp_path / "program"]
     linked = [f"-L{library}", f"-Wl,-rpath,{library}", "-lgradvar", "-lm"]
     subprocess.run(command + linked, check=True)

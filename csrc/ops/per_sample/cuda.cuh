@@ -12,7 +12,6 @@ GRADVAR_FOR_EACH(per_sample_lookup_gram, LookupGram)
 GRADVAR_REDUCE_EACH(per_sample_gram_product, GramProduct)
 GRADVAR_REDUCE_EACH(per_sample_check_norms, CheckNorms)
 
-GRADVAR_FOR_EACH(per_sample_merge_batch, MergeBatch)
 GRADVAR_FOR_EACH(per_sample_check_batch, CheckBatch)
 GRADVAR_FOR_EACH(per_sample_square_factor, SquareFactor)
 GRADVAR_FOR_EACH(per_sample_merge_rank_one, MergeRankOne)

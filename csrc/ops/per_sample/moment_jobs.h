@@ -13,18 +13,6 @@ GRADVAR_INLINE void raise_flag(int* flag) {
 #endif
 }
 
-// Merges a batch's moments into the running ones. An item is a column.
-struct MergeBatch : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_merge_batch";
-  reduce::State state, batch;
-  double mean_factor;
-};
-
-GRADVAR_INLINE void apply(const MergeBatch& job, i64 column) {
-  merge(job.state, column, job.batch.count, job.mean_factor * job.batch.mean[column],
-        job.batch.deviations ? job.batch.deviations[column] : 0);
-}
-
 // Gradients formed in float32 are off by about 3e-7 of their size. That is 1e-4 of the variance
 // once the mean passes 100 standard deviations, and then the batch is formed again in float64.
 struct CheckBatch : PerSampleJob {

@@ -4,12 +4,13 @@
 #include "ops/per_sample/cpu.h"
 #include "ops/per_sample/steps.h"
 #include "primitives/product/steps.h"
+#include "primitives/reduce/jobs.h"
 #include "runtime/each.h"
 
 namespace gradvar::per_sample {
 namespace {
 
-using reduce::Groups, reduce::kGroups, reduce::State;
+using reduce::Groups, reduce::kGroups, reduce::MergeBatch, reduce::State;
 
 // Sums in float32 run over at most this many samples before they move to float64.
 constexpr i64 kRoundSamples = 4096;

@@ -75,6 +75,36 @@ GRADVAR_INLINE void finish(const JoinSegments& job, i64 row, const Totals& total
   if (holds(job.norms.condition)) put_norm(job.norms, row, totals.at[0]);
 }
 
+// Merges a batch's moments into the running ones. An item is a column.
+struct MergeBatch : ReduceJob {
+  static constexpr const char* kKernel = "reduce_merge_batch";
+  State state, batch;
+  double mean_factor;
+};
+
+GRADVAR_INLINE void apply(const MergeBatch& job, i64 column) {
+  merge(job.state, column, job.batch.count, job.mean_factor * job.batch.mean[column],
+        job.batch.deviations ? job.batch.deviations[column] : 0);
+}
+
+// Adds another accumulator's groups, whose sample n becomes sample groups.sample + n. An item is a
+// group and one of its buckets, or its energy after the last.
+struct MergeGroups : ReduceJob {
+  static constexpr const char* kKernel = "reduce_merge_groups";
+  Groups groups, other;
+};
+
+GRADVAR_INLINE void apply(const MergeGroups& job, i64 item) {
+  const i64 buckets = job.groups.buckets, from = item / (buckets + 1),
+            bucket = item % (buckets + 1);
+  const i64 to = (from + job.groups.sample) % kGroups;
+  if (bucket == buckets) {
+    job.groups.energies[to] += job.other.energies[from];
+  } else {
+    job.groups.sums[to * buckets + bucket] += job.other.sums[from * buckets + bucket];
+  }
+}
+
 // ---- The SNR
 
 // The fields of gradvar_snr.

@@ -72,6 +72,25 @@ gradvar_status gradvar_moments_reset(gradvar_moments* moments, const gradvar_con
   });
 }
 
+gradvar_status gradvar_moments_merge(const gradvar_moments* moments, const gradvar_moments* other,
+                                     const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const auto [parameters, state, groups] = checked_accumulator(moments);
+    const Accumulator added = checked_accumulator(checked_pointer(other, "other"));
+    GRADVAR_REQUIRE(added.parameters == parameters && (added.groups.sums || !groups.sums) &&
+                        (added.state.deviations || !state.deviations),
+                    "other must have the %lld parameters of moments, and every array that it has",
+                    parameters);
+    GRADVAR_REQUIRE(added.state.mean != state.mean,
+                    "other shares its arrays with moments; copy it");
+    if (added.state.count == 0) return;
+    for_each(call, MergeBatch{{}, state, added.state, 1}, parameters);
+    if (groups.sums) {
+      for_each(call, MergeGroups{{}, groups, added.groups}, kGroups * (groups.buckets + 1));
+    }
+  });
+}
+
 gradvar_status gradvar_moments_snr(const gradvar_moments* moments, gradvar_snr* result,
                                    const gradvar_context* context) {
   return run(context, [&](Call& call) {

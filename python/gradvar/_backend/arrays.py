@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradvar._backend import runtimes
+from gradvar._backend._native import Tensor
 from gradvar._backend.devices import CPU, Device, Gpu, storage_dtype
 from gradvar._backend.library_gpus import library_gpu
-from gradvar._native import Tensor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar import _native
-from gradvar._backend import runtimes
-from gradvar._native import Tensor
+from gradvar._backend import _native, runtimes
+from gradvar._backend._native import Tensor
 
 # NumPy has no bfloat16, so on the host its bits travel as uint16.
 _STORAGE = {"bfloat16": "uint16"}

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gradvar._backend._native import Tensor
 from gradvar._backend.devices import Cpu, Device, Gpu, require_room, storage_dtype
 from gradvar._backend.library_gpus import library_gpu
-from gradvar._native import Tensor
 
 _CHECKED_ELEMENTS = 2**26  # smaller results skip the system call that asks for the memory's size
 

@@ -10,13 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradvar import _native
-from gradvar._checks import one_of
+from gradvar._backend import _native
 
 # launch(source, kernel, blocks, threads, shared_bytes, parameters)
 Launch = Callable[[str, str, int, int, int, bytes], None]
 
-KERNEL_DIRECTORY = Path(_native.__file__).parent / "kernels"
+KERNEL_DIRECTORY = Path(_native.__file__).parents[1] / "kernels"
 NVRTC_OPTIONS = ("--std=c++17", f"-I{KERNEL_DIRECTORY}")
 
 
@@ -171,7 +170,9 @@ def working_runtime() -> Runtime:
     """The runtime that GRADVAR_LAUNCHER names, or else the first that has a GPU."""
     names = list(RUNTIMES)
     if wanted := os.environ.get("GRADVAR_LAUNCHER"):
-        names = [names[one_of(wanted, "GRADVAR_LAUNCHER", names)]]
+        if wanted not in names:
+            raise ValueError(f"GRADVAR_LAUNCHER must be one of {str(names)[1:-1]}, not {wanted!r}")
+        names = [wanted]
     for name in names:
         if _obstacle(RUNTIMES[name]) is None:
             return RUNTIMES[name]

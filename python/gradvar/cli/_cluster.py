@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gradvar.parity._checkpoint import checkpoint_path
+from gradvar.parity import checkpoint_path
 
 
 @contextmanager

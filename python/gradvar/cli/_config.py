@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gradvar import _native
+from gradvar._backend import _native
 
 NAME = "config"
 
@@ -17,4 +17,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    print(Path(_native.__file__).parent / options.folder)
+    print(Path(_native.__file__).parents[1] / options.folder)

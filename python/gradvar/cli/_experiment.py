@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradvar import experiments
-from gradvar.experiments._settings import EXPERIMENTS, options_of
+from gradvar.experiments import _EXPERIMENTS, _options_of
 
 NAME = "experiment"
 
@@ -16,7 +16,7 @@ def _as_typed(value: Any) -> str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = parser.add_subparsers(dest="name", required=True)
-    for name, settings in EXPERIMENTS.items():
+    for name, settings in _EXPERIMENTS.items():
         add = names.add_parser(
             name, help=settings.__doc__, description=settings.__doc__
         ).add_argument
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--seed", type=int, default=0, metavar="S", help="for data, targets and weights")
         add("--overwrite", action="store_true", help="replace an earlier run in DIR")
         add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
-        for option in options_of(name):
+        for option in _options_of(name):
             full, quick = _as_typed(option.default), _as_typed(option.metadata["quick"])
             add(
                 f"--{option.name.replace('_', '-')}",
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     passed = ["quick", "seed", "overwrite", "progress"]
-    passed += [option.name for option in options_of(options.name)]
+    passed += [option.name for option in _options_of(options.name)]
     given = {name: value for name in passed if (value := getattr(options, name)) is not None}
     print(experiments.run(options.name, options.out, **given))
     print(f"The tables, the settings and figure.png are in {options.out}")

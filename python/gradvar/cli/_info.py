@@ -3,8 +3,7 @@
 import argparse
 from importlib.metadata import version
 
-from gradvar import _native
-from gradvar._backend.runtimes import working_runtime
+from gradvar._backend import _native, working_runtime
 
 NAME = "info"
 

@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import gradvar
-from gradvar._checks import whole_number
-from gradvar._plotting import new_figure
+from gradvar._core import new_figure, whole_number
 from gradvar.cli import _spectrum
 from gradvar.cli._cluster import checkpoint_for, dask_client
-from gradvar.parity._problem import ENCODINGS, LOSSES
-from gradvar.parity._result import ParityVariance
-from gradvar.parity._variance import METHODS
+from gradvar.parity import ENCODINGS, LOSSES, METHODS, ParityVariance
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,8 +6,7 @@ import math
 from pathlib import Path
 
 import gradvar
-from gradvar._detailed import details_of
-from gradvar._progress import progress_bar
+from gradvar._core import details_of, progress_bar
 from gradvar.cli._array_files import read_batches
 
 NAME = "snr"

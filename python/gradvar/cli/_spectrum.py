@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 import gradvar
-from gradvar.parity._spectrum import mean_by_degree
+from gradvar.parity import mean_by_degree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

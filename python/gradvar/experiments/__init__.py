@@ -8,6 +8,8 @@ from gradvar.experiments._data import (
     stock_samples,
 )
 from gradvar.experiments._run import run
+from gradvar.experiments._settings import _EXPERIMENTS as _EXPERIMENTS
+from gradvar.experiments._settings import _options_of as _options_of
 from gradvar.experiments._staircase import forward_only_update, staircase, torch_staircase
 from gradvar.experiments._whitening import whitening
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gradvar._checks import whole_number
+from gradvar._core import whole_number
 from gradvar.experiments._arrays import real_array
 from gradvar.experiments._extra import compiled
 from gradvar.experiments._random import Seed, generator

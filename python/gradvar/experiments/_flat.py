@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 import gradvar
 import gradvar.torch
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._data import staircase_samples
 from gradvar.experiments._drawing import finish
 from gradvar.experiments._networks import dense_layers, initialised, stepper
 from gradvar.experiments._random import stream
-from gradvar.experiments._record import Job, Record
+from gradvar.experiments._record import Record, Trial
 from gradvar.experiments._schedule import even_stops, learning_curve
 from gradvar.experiments._settings import Flat
 from gradvar.experiments._staircase import torch_staircase
@@ -97,7 +97,7 @@ def _learner(arm: str, bias: int, task: Task, rng: np.random.Generator) -> Learn
     return Learner(network, losses, lambda outputs: forward_only(outputs)[:, 0], _LINEAR_RATE)
 
 
-def train(settings: Flat, arm: str, bias: int, d: int, report: Report) -> Record:
+def train(settings: Flat, arm: str, bias: int, d: int, report: Progress) -> Record:
     task, rng = Task(settings.seed, d), stream(settings.seed, "training")
     learner = _learner(arm, bias, task, stream(settings.seed, "weights"))
     name, network = _name(arm, bias), learner.network
@@ -119,7 +119,7 @@ def train(settings: Flat, arm: str, bias: int, d: int, report: Report) -> Record
     return record
 
 
-def plan(settings: Flat) -> dict[str, Job]:
+def plan(settings: Flat) -> dict[str, Trial]:
     return {
         f"{_name(arm, bias)}, d = {d}": partial(train, settings, arm, bias, d)
         for d in settings.sizes

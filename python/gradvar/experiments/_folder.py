@@ -1,4 +1,4 @@
-"""An experiment's output folder, in which every finished job survives an interruption."""
+"""An experiment's output folder, in which every finished trial survives an interruption."""
 
 import csv
 import io
@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._files import write_atomically
+from gradvar._core import write_atomically
 from gradvar.experiments._record import Record, merged
 
 SETTINGS, SUMMARY, CURVES, FIGURE = "settings.json", "summary.csv", "curves.csv", "figure.png"
-_JOBS = "arms.json"  # the same numbers by job, which is what a resumed run reads
-_JOBS_VERSION = 1
+_TRIALS = "arms.json"  # the same numbers by trial, which is what a resumed run reads
+_TRIALS_VERSION = 1
 
 # The settings go last, so that an interrupted removal leaves no results without them.
-_FILES = (FIGURE, _JOBS, SUMMARY, CURVES, SETTINGS)
+_FILES = (FIGURE, _TRIALS, SUMMARY, CURVES, SETTINGS)
 
 _WAY_OUT = "choose another folder, or pass --overwrite (overwrite=True)"
 
@@ -65,14 +65,14 @@ class Folder:
             raise FileExistsError(f"{self.path} already holds {present[0]}; {_WAY_OUT}")
         try:
             earlier = dict(json.loads((self.path / SETTINGS).read_bytes()))
-            if _JOBS in present:
-                saved = json.loads((self.path / _JOBS).read_bytes())
-                if saved["version"] != _JOBS_VERSION:
+            if _TRIALS in present:
+                saved = json.loads((self.path / _TRIALS).read_bytes())
+                if saved["version"] != _TRIALS_VERSION:
                     raise FileExistsError(
                         f"{self.path} already holds a run in format {saved['version']}, not "
-                        f"{_JOBS_VERSION}; upgrade gradvar to resume, {_WAY_OUT}"
+                        f"{_TRIALS_VERSION}; upgrade gradvar to resume, {_WAY_OUT}"
                     )
-                self.finished = {job: _from_json(done) for job, done in saved["jobs"].items()}
+                self.finished = {trial: _from_json(done) for trial, done in saved["jobs"].items()}
         except (ValueError, TypeError, KeyError, AttributeError):
             raise FileExistsError(
                 f"{self.path} already holds a run that cannot be read; {_WAY_OUT}"
@@ -87,8 +87,8 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         write_atomically(self.path / name, content)
 
-    def keep(self, job: str, record: Record) -> None:
-        self.finished[job] = record
+    def keep(self, trial: str, record: Record) -> None:
+        self.finished[trial] = record
         whole = merged(self.finished.values())
         rows = ((*key, float(value)) for key, value in whole.summary.items())
         self.write(SUMMARY, _table(("arm", "size", "metric", "value"), rows))
@@ -98,6 +98,6 @@ class Folder:
             for x, value in curve.T.tolist()
         )
         self.write(CURVES, _table(("arm", "size", "metric", "x", "value"), points))
-        # Last: a job counts as finished only once the tables have it.
-        jobs = {name: _as_json(done) for name, done in self.finished.items()}
-        self.write(_JOBS, json.dumps({"version": _JOBS_VERSION, "jobs": jobs}).encode())
+        # Last: a trial counts as finished only once the tables have it.
+        trials = {name: _as_json(done) for name, done in self.finished.items()}
+        self.write(_TRIALS, json.dumps({"version": _TRIALS_VERSION, "jobs": trials}).encode())

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from gradvar._checks import whole_number
+from gradvar._core import whole_number
 
 Seed = int | np.random.Generator
 

@@ -1,4 +1,4 @@
-"""What an experiment is made of: jobs, each of which fills a record."""
+"""What an experiment is made of: trials, each of which fills a record."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._progress import Report
-from gradvar.statistics._snr import SignalToNoise
+from gradvar._core import Progress, SignalToNoise
 
 Key = tuple[str, int, str]  # arm, size, metric
 
@@ -31,7 +30,7 @@ class Record:
         return "\n".join(f"{w:<{a}}  {x:>{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows)
 
 
-Job = Callable[[Report], Record]
+Trial = Callable[[Progress], Record]
 
 
 def curve(x: Iterable[float], values: Iterable[float]) -> NDArray[np.float64]:

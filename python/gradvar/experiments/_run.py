@@ -1,4 +1,4 @@
-"""Running an experiment's jobs into a folder."""
+"""Running an experiment's trials into a folder."""
 
 import dataclasses
 import importlib
@@ -9,8 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from gradvar._plotting import new_figure
-from gradvar._progress import progress_bar
+from gradvar._core import new_figure, progress_bar
 from gradvar.experiments._extra import require
 from gradvar.experiments._folder import FIGURE, Folder
 from gradvar.experiments._record import Record, merged
@@ -53,22 +52,22 @@ def run(
     import torch
 
     experiment = importlib.import_module(f"gradvar.experiments._{name}")
-    jobs = experiment.plan(settings)
+    trials = experiment.plan(settings)
     described = {"experiment": name, "gradvar": version("gradvar"), **dataclasses.asdict(settings)}
     folder = Folder(Path(out), described, overwrite)
 
     # A layer's constructor draws from PyTorch's global stream, which belongs to the caller.
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        for number, (label, job) in enumerate(jobs.items(), 1):
+        for number, (label, trial) in enumerate(trials.items(), 1):
             kept = label in folder.finished
             if progress is not False:
                 note = " (kept from the earlier run)" if kept else ""
-                print(f"{name} {number}/{len(jobs)}: {label}{note}", file=sys.stderr, flush=True)
+                print(f"{name} {number}/{len(trials)}: {label}{note}", file=sys.stderr, flush=True)
             if not kept:
                 with progress_bar(progress, label) as report:
-                    folder.keep(label, job(report))
+                    folder.keep(label, trial(report))
 
-    results = merged(folder.finished[label] for label in jobs)
+    results = merged(folder.finished[label] for label in trials)
     figure = new_figure(folder.path / FIGURE, experiment.FIGURE_SIZE)
     experiment.draw(figure, results, settings)
     image = io.BytesIO()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._record import Key, Record, curve
 
 _POINTS = 50
@@ -24,7 +24,7 @@ def learning_curve(
     stops: Sequence[int],
     advance: Callable[[int], object],
     measure: Callable[[], float],
-    report: Report,
+    report: Progress,
     stride: int = 1,
 ) -> Record:
     """Measures at each stop. `advance(count)` takes that many steps, at most `stride` at once."""

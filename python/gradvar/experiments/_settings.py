@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
-from gradvar._checks import one_of, whole_number
+from gradvar._core import one_of, whole_number
 
 
 def _option(paper: Any, quick: Any, meaning: str, least: int = 1, most: int | None = None) -> Any:
@@ -75,7 +75,7 @@ class Flat(Settings):
     batch: int = _option(256, 256, "samples in a step")
 
 
-EXPERIMENTS: dict[str, type[Settings]] = {
+_EXPERIMENTS: dict[str, type[Settings]] = {
     "parity": Parity,
     "lines": Lines,
     "stocks": Stocks,
@@ -84,9 +84,9 @@ EXPERIMENTS: dict[str, type[Settings]] = {
 }
 
 
-def options_of(name: str) -> list[Field[Any]]:
-    one_of(name, "name", list(EXPERIMENTS))
-    return [option for option in fields(EXPERIMENTS[name]) if option.metadata]
+def _options_of(name: str) -> list[Field[Any]]:
+    one_of(name, "name", list(_EXPERIMENTS))
+    return [option for option in fields(_EXPERIMENTS[name]) if option.metadata]
 
 
 def _checked(option: Field[Any], value: Any) -> int | tuple[int, ...]:
@@ -102,9 +102,9 @@ def _checked(option: Field[Any], value: Any) -> int | tuple[int, ...]:
 
 
 def settings_for(name: str, quick: bool, seed: int, given: Mapping[str, Any]) -> Settings:
-    options = {option.name: option for option in options_of(name)}
+    options = {option.name: option for option in _options_of(name)}
     if unknown := sorted(given.keys() - options.keys()):
         raise TypeError(f"{name} has no option {unknown[0]}; it has {', '.join(options)}")
     values = {key: option.metadata["quick"] for key, option in options.items()} if quick else {}
     values |= {key: _checked(options[key], value) for key, value in given.items()}
-    return EXPERIMENTS[name](whole_number(seed, "seed", 0), **values)
+    return _EXPERIMENTS[name](whole_number(seed, "seed", 0), **values)

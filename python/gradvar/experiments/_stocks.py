@@ -11,15 +11,14 @@ from matplotlib.lines import Line2D
 from torch import Tensor, nn
 
 import gradvar
-from gradvar._progress import Report
+from gradvar._core import Progress, SignalToNoise
 from gradvar.experiments._data import stock_samples
 from gradvar.experiments._drawing import finish
 from gradvar.experiments._networks import stepper
 from gradvar.experiments._random import stream
-from gradvar.experiments._record import Job, Record, series, snr_metrics
+from gradvar.experiments._record import Record, Trial, series, snr_metrics
 from gradvar.experiments._schedule import even_stops, learning_curve
 from gradvar.experiments._settings import Stocks
-from gradvar.statistics._snr import SignalToNoise
 
 FIGURE_SIZE = (9.6, 3.9)
 
@@ -55,7 +54,7 @@ class Market:
         return -(z * logits.softmax(1)).sum(1)
 
 
-def train(settings: Stocks, arm: str, variant: str, k: int, report: Report) -> Record:
+def train(settings: Stocks, arm: str, variant: str, k: int, report: Progress) -> Record:
     market, rng = Market(settings, k), stream(settings.seed, f"training {k}")
     market.bias.requires_grad_(not variant)
     every_input = torch.arange(settings.inputs)
@@ -74,7 +73,7 @@ def train(settings: Stocks, arm: str, variant: str, k: int, report: Report) -> R
     return learning_curve(key, even_stops(settings.steps), advance, loss, report)
 
 
-def at_initialisation(settings: Stocks, k: int, report: Report) -> Record:
+def at_initialisation(settings: Stocks, k: int, report: Progress) -> Record:
     market = Market(settings, k)
     x, z = market.draw(settings.samples, stream(settings.seed, f"noise {k}"))
     logits = market.logits(x)
@@ -98,13 +97,13 @@ def at_initialisation(settings: Stocks, k: int, report: Report) -> Record:
     return record
 
 
-def plan(settings: Stocks) -> dict[str, Job]:
-    jobs: dict[str, Job] = {}
+def plan(settings: Stocks) -> dict[str, Trial]:
+    trials: dict[str, Trial] = {}
     for k in settings.sizes:
-        jobs[f"noise, k = {k}"] = partial(at_initialisation, settings, k)
+        trials[f"noise, k = {k}"] = partial(at_initialisation, settings, k)
         for variant, arm in product(_VARIANTS, _LINES):
-            jobs[f"{arm}{variant}, k = {k}"] = partial(train, settings, arm, variant, k)
-    return jobs
+            trials[f"{arm}{variant}, k = {k}"] = partial(train, settings, arm, variant, k)
+    return trials
 
 
 def draw(figure: Figure, record: Record, settings: Stocks) -> None:

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._progress import Report, part_of
+from gradvar._core import Progress, part_of
 from gradvar.parity._gradient import chunk_bits, whole_cube
 from gradvar.parity._problem import Evaluator, Shape, WeightedPoints
 from gradvar.parity._result import ParityVariance
@@ -50,7 +50,7 @@ def _mean_label(d: int, k: int, ones: int) -> float:
     return float(Fraction(krawtchouk, math.comb(d, k)))
 
 
-def exact_degree_variance(kernels: Evaluator, k: int, report: Report) -> ParityVariance:
+def exact_degree_variance(kernels: Evaluator, k: int, report: Progress) -> ParityVariance:
     """The mean of |m_v|^2 from the spectrum, less |the mean of m_v|^2 from one weighted pass."""
     d = kernels.shape.d
     second_moment = variance = 0.0
@@ -110,9 +110,9 @@ def _subcubes(
 
 
 def _increments(
-    kernels: Evaluator, k: int, samples: int, seed: int, report: Report
+    kernels: Evaluator, k: int, samples: int, seed: int, report: Progress
 ) -> NDArray[np.float64]:
-    """Nearly uncorrelated terms, each of which has the variance as its expectation.
+    """Nearly uncorrelated summands, each of which has the variance as its expectation.
 
     Each random target gets two estimates of m_v from separate points, and the variance is their
     covariance over the targets, here in Welford's increments. No point meets itself in a product,
@@ -138,7 +138,7 @@ def _increments(
 
 
 def sampled_degree_variance(
-    kernels: Evaluator, k: int, samples: int | None, seed: int, report: Report
+    kernels: Evaluator, k: int, samples: int | None, seed: int, report: Progress
 ) -> ParityVariance:
     shape = kernels.shape
     least, most = _DEFAULT_SAMPLES
@@ -147,7 +147,9 @@ def sampled_degree_variance(
     value = stderr = 0.0
     if 0 < k < shape.d:
         increments = _increments(kernels, k, samples, seed, report)
-        unit = float(abs(increments).max()) or 1.0  # squares of tiny or huge terms leave the range
+        unit = (
+            float(abs(increments).max()) or 1.0
+        )  # squares of tiny or huge summands leave the range
         value = float(increments.mean())
         stderr = unit * float((increments / unit).std(ddof=1)) / math.sqrt(len(increments))
         if value <= 2 * stderr:

@@ -2,9 +2,9 @@
 
 import math
 
-from gradvar.parity._ledger import Ledger
 from gradvar.parity._problem import Shape
 from gradvar.parity._result import ParityVariance
+from gradvar.parity._sharding import Ledger
 
 # Work is counted as in Shape.work_per_swept_point, and these are its base-2 logarithms.
 AUTO_WORK = 39

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._checks import whole_number
-from gradvar._progress import Report, progress_bar
+from gradvar._core import Progress, progress_bar, whole_number
 from gradvar.parity._exact import MAX_WORK
 from gradvar.parity._problem import Shape, WeightedPoints
 from gradvar.parity._subject import Subject
@@ -24,7 +23,7 @@ def chunk_bits(shape: Shape) -> int:
 
 
 def whole_cube(
-    shape: Shape, weigh: Callable[[NDArray[np.uint64]], NDArray[np.float64]], report: Report
+    shape: Shape, weigh: Callable[[NDArray[np.uint64]], NDArray[np.float64]], report: Progress
 ) -> Iterator[WeightedPoints]:
     """Every point, a chunk at a time, with the coefficients that `weigh` gives their indices."""
     size = 1 << min(shape.d, chunk_bits(shape))

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._backend import arrays
-from gradvar._backend.devices import Device
-from gradvar._checks import one_of, whole_number
+from gradvar._backend import Device, describe, to_host
+from gradvar._core import one_of, whole_number
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "gelu")  # in the order of gradvar.h
 
@@ -88,7 +87,7 @@ def _as_arrays(layers: Iterable[Any], name: str) -> list[Any]:
     if not isinstance(layers, Iterable) or isinstance(layers, str):
         raise TypeError(f"{name} must be a list with one array per layer, not {layers!r}")
     return [
-        layer if hasattr(layer, "dtype") else arrays.to_host(arrays.describe(layer, f"{name}[{i}]"))
+        layer if hasattr(layer, "dtype") else to_host(describe(layer, f"{name}[{i}]"))
         for i, layer in enumerate(layers)
     ]
 
@@ -122,7 +121,7 @@ def snapshot(net: MLP) -> tuple[Snapshot, Device]:
             "give one of each per layer, and at least one layer"
         )
     names = [f"{kind}[{i}]" for kind in ("weights", "biases") for i in range(layers)]
-    inputs = [*map(arrays.describe, [*net.weights, *net.biases], names)]
+    inputs = [*map(describe, [*net.weights, *net.biases], names)]
     shapes = [array.tensor.shape for array in inputs]
     for i, shape in enumerate(shapes[:layers]):
         if len(shape) != 2 or 0 in shape:
@@ -138,7 +137,7 @@ def snapshot(net: MLP) -> tuple[Snapshot, Device]:
 
     single = all(array.tensor.dtype in ("float16", "bfloat16", "float32") for array in inputs)
     dtype = np.float32 if single else np.float64
-    values = [np.asarray(arrays.to_host(array), dtype) for array in inputs]
+    values = [np.asarray(to_host(array), dtype) for array in inputs]
     for name, array in zip(names, values, strict=True):
         if not np.isfinite(array).all():
             raise ValueError(f"{name} holds NaN or infinity; every parameter must be finite")

@@ -9,12 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar import _native
-from gradvar._backend.devices import Cpu, Device, require_room
-from gradvar._backend.results import Result
-from gradvar._progress import Report, part_of
+from gradvar._backend import Cpu, Device, Result, _native, require_room
+from gradvar._core import ARRAY, Progress, part_of
 from gradvar.parity._network import ACTIVATIONS, Snapshot
-from gradvar.per_sample._gradients import ARRAY
 
 # In the order of gradvar.h.
 LOSSES = ("hinge", "square", "logistic")
@@ -116,15 +113,17 @@ class Evaluator(Protocol):
     epsilon: float  # of the network's arithmetic
     shards: int  # how many an exact run is cut into
 
-    def sweep(self, shard: int, shards: int, report: Report | None) -> NDArray[np.float64]: ...
+    def sweep(self, shard: int, shards: int, report: Progress | None) -> NDArray[np.float64]: ...
 
-    def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]: ...
+    def summands(
+        self, points: NDArray[np.uint64], report: Progress | None
+    ) -> NDArray[np.float64]: ...
 
     def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]: ...
 
     def by_parameter(self, gradient: NDArray[np.float64]) -> list[NDArray[np.float64]]: ...
 
-    def spectrum(self, centred: bool, library: str, report: Report) -> Any: ...
+    def spectrum(self, centred: bool, library: str, report: Progress) -> Any: ...
 
 
 class Kernels:
@@ -149,16 +148,18 @@ class Kernels:
             ENCODINGS.index(problem.encoding),
         )
 
-    def sweep(self, shard: int, shards: int, report: Report | None) -> NDArray[np.float64]:
+    def sweep(self, shard: int, shards: int, report: Progress | None) -> NDArray[np.float64]:
         """This shard's part of (variance, bound)."""
         result = self.device.empty((2,), "float64")
         _native.parity_variance(self.device, self._native, shard, shards, result, report)
         return self._finite(result)
 
-    def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]:
+    def summands(self, points: NDArray[np.uint64], report: Progress | None) -> NDArray[np.float64]:
         """(b^2 |g|^2, |g|^2) for each row of packed bits."""
         result = self.device.empty((len(points), 2), "float64")
-        _native.parity_terms(self.device, self._native, self.device.upload(points), result, report)
+        _native.parity_summands(
+            self.device, self._native, self.device.upload(points), result, report
+        )
         return self._finite(result)
 
     def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]:
@@ -179,7 +180,7 @@ class Kernels:
             parts += [matrix[:, :-1].copy(), matrix[:, -1].copy()]
         return parts
 
-    def spectrum(self, centred: bool, library: str, report: Report) -> Any:
+    def spectrum(self, centred: bool, library: str, report: Progress) -> Any:
         """|E_x parity_v(x) b g|^2 for every v. Leaving the origin out centres it."""
         shape, device, itemsize = self.shape, self.device, self._dtype.itemsize
         on_cpu = isinstance(device, Cpu)

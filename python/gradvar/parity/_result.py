@@ -1,6 +1,6 @@
 """The value that `parity_variance` returns."""
 
-from gradvar._detailed import DetailedFloat
+from gradvar._core import DetailedFloat
 
 
 class ParityVariance(DetailedFloat):
@@ -14,6 +14,8 @@ class ParityVariance(DetailedFloat):
         relative_error: one standard error, as a share of the value; 0 when exact.
         backend: the kernels that ran, such as "cpu:avx512" or "cuda:native".
     """
+
+    __module__ = "gradvar"
 
     bound: float
     log2: float

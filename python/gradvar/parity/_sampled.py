@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._progress import Report, part_of
+from gradvar._core import Progress, part_of
 from gradvar.parity._problem import Evaluator
 from gradvar.parity._result import ParityVariance
 
@@ -32,21 +32,21 @@ def draw_points(generator: np.random.Generator, count: int, d: int) -> NDArray[n
 
 
 class _Tally:
-    """The mean terms so far. The spread is kept relative to the first batch, against overflow."""
+    """The means so far. The spread is kept relative to the first batch, against overflow."""
 
     def __init__(self) -> None:
         self.count = 0
         self._unit = 1.0
         self._offsets = self._squares = self._norms = 0.0
 
-    def add(self, terms: NDArray[np.float64]) -> None:
+    def add(self, summands: NDArray[np.float64]) -> None:
         if not self.count:
-            self._unit = float(terms[:, 0].mean())
-        offsets = terms[:, 0] / self._unit - 1
-        self.count += len(terms)
+            self._unit = float(summands[:, 0].mean())
+        offsets = summands[:, 0] / self._unit - 1
+        self.count += len(summands)
         self._offsets += float(offsets.sum())
         self._squares += float(np.square(offsets).sum())
-        self._norms += float(terms[:, 1].sum())
+        self._norms += float(summands[:, 1].sum())
 
     @property
     def signal(self) -> float:
@@ -63,7 +63,7 @@ class _Tally:
 
 
 def sampled_variance(
-    kernels: Evaluator, samples: int | None, seed: int, report: Report
+    kernels: Evaluator, samples: int | None, seed: int, report: Progress
 ) -> ParityVariance:
     d, work = kernels.shape.d, kernels.shape.work_per_listed_point
     words = -(-d // 64)
@@ -77,7 +77,7 @@ def sampled_variance(
     while tally.count < goal:
         count = min(batch, goal - tally.count)
         step = part_of(report, tally.count / goal, count / goal)
-        tally.add(kernels.terms(draw_points(generator, count, d), step))
+        tally.add(kernels.summands(draw_points(generator, count, d), step))
         if samples is None and tally.count == goal and tally.relative_error > TARGET_ERROR:
             needed = 1.05 * goal * (tally.relative_error / TARGET_ERROR) ** 2
             goal = min(affordable, math.ceil(needed))
@@ -86,7 +86,7 @@ def sampled_variance(
     origin_share = math.ldexp(1.0, -d)
     signal, norm = (1 - origin_share) * tally.signal, (1 - origin_share) * tally.norm
     if origin_share:
-        norm += origin_share * float(kernels.terms(np.zeros((1, words), np.uint64), None)[0, 1])
+        norm += origin_share * float(kernels.summands(np.zeros((1, words), np.uint64), None)[0, 1])
     return ParityVariance(
         math.ldexp(signal, -d),
         bound=math.ldexp(norm, -d),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar._progress import progress_bar
+from gradvar._core import progress_bar
 from gradvar.parity._exact import MAX_WORK
 from gradvar.parity._problem import Shape
 from gradvar.parity._subject import Subject

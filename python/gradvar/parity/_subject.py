@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradvar import _native
-from gradvar._backend import arrays
-from gradvar._backend.devices import CPU, Device, best_device, named_device
-from gradvar._backend.results import Result
-from gradvar._checks import one_of, whole_number
+from gradvar._backend import CPU, Device, Result, _native, best_device, describe, named_device
+from gradvar._core import ARRAY, one_of, whole_number
 from gradvar.parity._network import MLP, Snapshot, snapshot
 from gradvar.parity._problem import ENCODINGS, LOSSES, Evaluator, Kernels, Problem, Shape
-from gradvar.per_sample._gradients import ARRAY
 
 
 class Subject:
@@ -41,7 +37,7 @@ class Subject:
         self._given: Snapshot | None = None
 
         if (torch := sys.modules.get("torch")) and isinstance(net, torch.nn.Module):
-            from gradvar.torch._parity import ModuleKernels, as_mlp
+            from gradvar.parity._modules import ModuleKernels, as_mlp
 
             if mlp := as_mlp(net):
                 net = mlp
@@ -54,7 +50,7 @@ class Subject:
             self.shape = Shape((d, 10 * d, 1), "relu", loss)
         elif isinstance(net, MLP):
             self._given, self.home = snapshot(net)
-            self.library = arrays.describe(net.weights[0], "weights[0]").library
+            self.library = describe(net.weights[0], "weights[0]").library
             self.shape = Shape(tuple(self._given.widths), self._given.activation, loss)
             self.chosen = self.chosen or self.home
             if self.shape.d != d:

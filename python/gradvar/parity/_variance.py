@@ -3,16 +3,13 @@
 import os
 from typing import Any
 
-from gradvar._backend.devices import CPU, Cpu, best_device
-from gradvar._checks import one_of, whole_number
-from gradvar._progress import progress_bar
-from gradvar.parity import _degree, _exact, _sampled, _shards, _spectrum
-from gradvar.parity._checkpoint import checkpoint_path
-from gradvar.parity._executors import check_executor
-from gradvar.parity._jobs import ClosedFormJob, SweepJob
-from gradvar.parity._ledger import Job
+from gradvar._backend import CPU, Cpu, best_device
+from gradvar._core import one_of, progress_bar, whole_number
+from gradvar.parity import _degree, _exact, _sampled, _spectrum
 from gradvar.parity._result import ParityVariance
+from gradvar.parity._sharding import ShardedSum, check_executor, checkpoint_path, sum_here, sum_on
 from gradvar.parity._subject import Subject
+from gradvar.parity._sums import ClosedFormSum, SweepSum
 
 METHODS = ("auto", "exact", "sampled")
 
@@ -101,14 +98,14 @@ def parity_variance(
     with progress_bar(progress, f"parity d={shape.d}") as report:
         if not exact:
             return _sampled.sampled_variance(subject.kernels(where), samples, subject.seed, report)
-        job: Job
+        sharded: ShardedSum
         if closed_form:
-            job = ClosedFormJob.of(subject.problem)
+            sharded = ClosedFormSum.of(subject.problem)
         else:
-            job = SweepJob.of(net if subject.module else subject.problem.net, shape, encoding)
+            sharded = SweepSum.of(net if subject.module else subject.problem.net, shape, encoding)
         if executor is None:
-            return _exact.exact_result(_shards.sum_here(job, where, path, report))
-        return _exact.exact_result(_shards.sum_on(executor, job, name, path, report))
+            return _exact.exact_result(sum_here(sharded, where, path, report))
+        return _exact.exact_result(sum_on(executor, sharded, name, path, report))
 
 
 def _is_exact(method: str, log2_work: float) -> bool:

@@ -4,7 +4,8 @@ Samples are on axis 0, and `grad_outputs` is the gradient of each sample's own l
 computed or copied until a result is asked for, so leave the arrays unchanged until then.
 """
 
+from gradvar._core import PerSampleGradients
+from gradvar.per_sample._builders import _trusted_embedding as _trusted_embedding
 from gradvar.per_sample._builders import bias, conv, dense, embedding, scale
-from gradvar.per_sample._gradients import PerSampleGradients
 
 __all__ = ["PerSampleGradients", "bias", "conv", "dense", "embedding", "scale"]

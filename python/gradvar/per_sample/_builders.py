@@ -3,19 +3,24 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gradvar import _native
-from gradvar._backend import arrays
-from gradvar._backend.arrays import Array
-from gradvar._checks import whole_number
-from gradvar._native import Term
-from gradvar.per_sample._gradients import BIAS, CONV, DENSE, EMBEDDING, SCALE, PerSampleGradients
+from gradvar._backend import (
+    Array,
+    Term,
+    _native,
+    converted,
+    describe,
+    floats,
+    require_same_place,
+    to_host,
+)
+from gradvar._core import BIAS, CONV, DENSE, EMBEDDING, SCALE, PerSampleGradients, whole_number
 
 _LARGEST = 2**31 - 1
 
 
 def _checked(kind: int, inputs: Array | None, outputs: Array, **settings: Any) -> Term:
     if inputs is not None:
-        arrays.require_same_place(inputs, outputs, "the inputs and grad_outputs")
+        require_same_place(inputs, outputs, "the inputs and grad_outputs")
     term = Term(kind, inputs and inputs.tensor, outputs.tensor, **settings)
     _native.check_terms([term])
     return term
@@ -34,7 +39,7 @@ def dense(inputs: Any, grad_outputs: Any) -> PerSampleGradients:
 
     A sample's gradient is the sum of grad_output x input over its middle axes.
     """
-    x, delta = arrays.floats(inputs, "inputs"), arrays.floats(grad_outputs, "grad_outputs")
+    x, delta = floats(inputs, "inputs"), floats(grad_outputs, "grad_outputs")
     term = _checked(DENSE, x, delta)
     return _built(term, (delta.tensor.shape[-1], x.tensor.shape[-1]), delta, x)
 
@@ -76,7 +81,7 @@ def conv(
     inputs is (N, in, ...) and grad_outputs (N, out, ...). The settings mean what they do in
     PyTorch; padding is with zeros, and may be "same" or "valid".
     """
-    x, delta = arrays.floats(inputs, "inputs"), arrays.floats(grad_outputs, "grad_outputs")
+    x, delta = floats(inputs, "inputs"), floats(grad_outputs, "grad_outputs")
     sizes = x.tensor.shape[2:]
     if not 1 <= len(sizes) <= 3:
         raise ValueError(
@@ -103,14 +108,14 @@ def conv(
     return _built(term, (delta.tensor.shape[1], x.tensor.shape[1] // groups, *kernel), delta, x)
 
 
-def trusted_embedding(
+def _trusted_embedding(
     tokens: Array, delta: Array, rows: int, padding_idx: int | None
 ) -> PerSampleGradients:
     """Skips the look at the indices, which would make the host wait for a GPU."""
     if padding_idx is not None:
         padding_idx = whole_number(padding_idx, "padding_idx", -rows, rows - 1) % rows
     if tokens.tensor.dtype not in ("int32", "int64"):
-        tokens = arrays.converted(tokens, "int64")
+        tokens = converted(tokens, "int64")
     term = _checked(EMBEDDING, tokens, delta, num_embeddings=rows, padding_idx=padding_idx)
     return _built(term, (rows, delta.tensor.shape[-1]), delta)
 
@@ -123,17 +128,17 @@ def embedding(
     The row `padding_idx` gets no gradient.
     """
     rows = whole_number(num_embeddings, "num_embeddings", 1, _LARGEST)
-    tokens = arrays.describe(indices, "indices")
+    tokens = describe(indices, "indices")
     if "int" not in tokens.tensor.dtype:
         raise TypeError(f"indices must hold integers, not {tokens.tensor.dtype}")
-    values = arrays.to_host(tokens)
+    values = to_host(tokens)
     for index in (int(values.min(initial=0)), int(values.max(initial=0))):
         if not 0 <= index < rows:
             raise ValueError(
                 f"indices holds {index}; with num_embeddings={rows} "
                 f"each must be from 0 to {rows - 1}"
             )
-    return trusted_embedding(tokens, arrays.floats(grad_outputs, "grad_outputs"), rows, padding_idx)
+    return _trusted_embedding(tokens, floats(grad_outputs, "grad_outputs"), rows, padding_idx)
 
 
 def _elementwise(
@@ -156,12 +161,12 @@ def bias(grad_outputs: Any, *, axis: int | Sequence[int] = -1) -> PerSampleGradi
 
     Use axis=1 after a convolution, and a tuple for a parameter with several axes.
     """
-    return _elementwise(BIAS, None, arrays.floats(grad_outputs, "grad_outputs"), axis)
+    return _elementwise(BIAS, None, floats(grad_outputs, "grad_outputs"), axis)
 
 
 def scale(
     normalized: Any, grad_outputs: Any, *, axis: int | Sequence[int] = -1
 ) -> PerSampleGradients:
     """The weight of y = normalized * weight + bias, which lies along `axis` as in `bias`."""
-    x, delta = arrays.floats(normalized, "normalized"), arrays.floats(grad_outputs, "grad_outputs")
+    x, delta = floats(normalized, "normalized"), floats(grad_outputs, "grad_outputs")
     return _elementwise(SCALE, x, delta, axis)

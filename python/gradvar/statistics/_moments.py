@@ -8,13 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gradvar import _native
-from gradvar._checks import whole_number
-from gradvar._native import Tensor
-from gradvar.statistics import _state
-from gradvar.statistics._snr import SignalToNoise
-from gradvar.statistics._state import State
-from gradvar.statistics._trees import Layout, Tree
+from gradvar._backend import CPU, Tensor, _native
+from gradvar._core import Accumulator, Layout, SignalToNoise, Tree, whole_number
 
 STATE_VERSION = 1
 _ARRAYS = ("mean", "squared_deviations", "groups")
@@ -29,7 +24,7 @@ class Moments:
     """
 
     def __init__(self) -> None:
-        self._state: State | None = None
+        self._state: Accumulator | None = None  # replaced and never changed, so it can be shared
         self._layout = Layout("none")
         self._library = "numpy"
         self._lock = threading.Lock()
@@ -42,16 +37,13 @@ class Moments:
         device = tree.first._device()
         with self._lock:
             if self._state is None:
-                state = State.empty(device, tree.layout.parameters)
+                state = Accumulator.empty(device, tree.layout.parameters)
             else:
                 self._layout.require_match(tree.layout, "grads")
                 state = self._state.copy_on(device)
-            filled = state.filled(tree)
-            self._layout, self._library, self._state = (
-                tree.layout,
-                tree.first._source.library,
-                filled,
-            )
+            state.update_checked(tree)
+            self._layout, self._library = tree.layout, tree.first._source.library
+            self._state = state
 
     def merge(self, other: "Moments") -> None:
         """Adds the samples of another accumulator, which stays as it is."""
@@ -68,7 +60,10 @@ class Moments:
                 self._layout, self._library, self._state = layout, library, state
             else:
                 self._layout.require_match(layout, "other")
-                self._state = _state.merged(self._state, state)
+                merged = self._state.copy_on(self._state.device)
+                merged.merge(state)
+                merged.device.wait()  # the next call may be on another stream
+                self._state = merged
 
     @property
     def count(self) -> int:
@@ -89,12 +84,12 @@ class Moments:
     @property
     def snr(self) -> SignalToNoise:
         """Over all parameters together."""
-        return self._with_samples(2, "an SNR").snr()
+        return self._with_samples(2, "an SNR").finish()
 
     def __repr__(self) -> str:
         return f"Moments(count={self.count}, parameters={self._layout.parameters})"
 
-    def _with_samples(self, least: int, what: str) -> State:
+    def _with_samples(self, least: int, what: str) -> Accumulator:
         if self._state is None or self._state.count < least:
             needed = "1 sample" if least == 1 else f"{least} samples"
             raise ValueError(
@@ -102,7 +97,7 @@ class Moments:
             )
         return self._state
 
-    def _read(self, state: State, tensor: Tensor, factor: float) -> Any:
+    def _read(self, state: Accumulator, tensor: Tensor, factor: float) -> Any:
         shapes = dict(self._layout.leaves())
         offsets = dict(
             zip(shapes, accumulate(map(math.prod, shapes.values()), initial=0), strict=False)
@@ -150,7 +145,8 @@ class Moments:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"state is not a whole Moments.state_dict(): {reason}") from None
         if count:
-            moments._layout, moments._state = layout, _state.from_host(count, *values)
+            moments._layout = layout
+            moments._state = Accumulator(CPU, count, *map(CPU.upload, values))
         return moments
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -172,3 +168,10 @@ class Moments:
 
 
 Moments.__module__ = "gradvar"
+
+
+def moments(grads: Any) -> Moments:
+    """A new `Moments` that holds this batch."""
+    accumulator = Moments()
+    accumulator.update(grads)
+    return accumulator

@@ -1,86 +1,28 @@
-"""The signal-to-noise ratio and its interval."""
+"""The SNR of one batch. Older pickles look for SignalToNoise in this module."""
 
-import functools
-import math
-from collections.abc import Sequence
-from numbers import Real
-from statistics import NormalDist
+from typing import Any
 
-from gradvar._detailed import DetailedFloat
+from gradvar._core import Accumulator, SignalToNoise, Tree
 
-
-def _central_probability(angle: float, degrees: int) -> float:
-    """P(|T| < sqrt(degrees) tan(angle)) for Student's t: a finite sum for whole degrees."""
-    odd = degrees % 2
-    term = math.cos(angle) if odd else 1.0
-    total = 0.0
-    for power in range(odd, degrees - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    total *= math.sin(angle)
-    return (angle + total) * 2 / math.pi if odd else total
+# Noise taken as a difference of float32 totals is good to 1e-4 up to this plug-in SNR.
+TRUSTED_PLUGIN = 30
 
 
-@functools.lru_cache(maxsize=256)
-def student_quantile(level: float, degrees: int) -> float:
-    """The t for which P(|T| < t) = level."""
-    if degrees > 1000:
-        z = NormalDist().inv_cdf((1 + level) / 2)
-        return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (
-            (middle, high) if _central_probability(middle, degrees) < level else (low, middle)
-        )
-    return math.sqrt(degrees) * math.tan(low)
+def snr(grads: Any) -> SignalToNoise:
+    """The debiased signal-to-noise ratio of one sample's gradient, with its interval.
 
-
-class SignalToNoise(DetailedFloat):
-    """The debiased SNR of one sample's gradient, signal / noise. It can be negative.
-
-    With m the mean of N gradients and S their sample covariance (ddof = 1):
-
-    Attributes:
-        signal: |m|^2 - tr S / N, an unbiased estimate of the true gradient's squared norm.
-        noise: tr S.
-        plugin: the plain ratio |m|^2 / (tr S (N - 1) / N), which is never far below 1 / N.
-        noise_scale: noise / signal, infinite unless the signal is positive.
-        count: N.
-        stderr: the standard error of the SNR.
+    `grads` is an array (N, ...), a `PerSampleGradients`, or a tree of them, with N >= 2.
     """
+    tree = Tree(grads)
+    if len(tree.first) < 2:
+        raise ValueError(
+            f"an SNR needs at least 2 samples, and grads has {len(tree.first)}; add more"
+        )
 
-    signal: float
-    noise: float
-    plugin: float
-    noise_scale: float
-    count: int
-    stderr: float
-    _degrees: int
+    def measured(deviations: bool) -> SignalToNoise:
+        accumulator = Accumulator.empty(tree.first._device(), tree.layout.parameters, deviations)
+        accumulator.update_checked(tree)
+        return accumulator.finish()
 
-    def interval(self, level: float = 0.95) -> tuple[float, float]:
-        """The confidence interval for the true SNR. Like the SNR, it is not cut off at zero."""
-        if not isinstance(level, Real) or not 0 < float(level) < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        margin = student_quantile(float(level), self._degrees) * self.stderr
-        return self - margin, self + margin
-
-    @property
-    def resolved(self) -> bool:
-        """Whether the 95% interval lies above zero."""
-        return self.interval()[0] > 0
-
-
-def from_fields(fields: Sequence[float], count: int) -> SignalToNoise:
-    """From the fields of a gradvar_snr."""
-    snr, signal, noise, plugin, noise_scale, stderr, degrees = fields
-    return SignalToNoise(
-        snr,
-        signal=signal,
-        noise=noise,
-        plugin=plugin,
-        noise_scale=noise_scale,
-        count=count,
-        stderr=stderr,
-        _degrees=int(degrees),
-    )
+    result = measured(deviations=False)
+    return result if result.plugin <= TRUSTED_PLUGIN else measured(deviations=True)

@@ -3,10 +3,8 @@
 import math
 from typing import Any
 
-from gradvar import _native
-from gradvar._backend import arrays
-from gradvar._detailed import DetailedFloat
-from gradvar.statistics._trees import Tree
+from gradvar._backend import _native, floats, order_streams, to_host
+from gradvar._core import DetailedFloat, Tree
 
 
 class TargetVariance(DetailedFloat):
@@ -16,6 +14,8 @@ class TargetVariance(DetailedFloat):
         plugin: the plain estimate, which has a floor of order 1 / N.
         stderr: the standard error that comes from sampling the points; infinite for N < 4.
     """
+
+    __module__ = "gradvar"
 
     plugin: float
     stderr: float
@@ -40,7 +40,7 @@ def target_variance(grads: Any, slopes: Any) -> TargetVariance:
     count = len(tree.first)
     if count < 2:
         raise ValueError(f"grads has {count} points, and at least 2 are needed; add more")
-    given = arrays.floats(slopes, "slopes")
+    given = floats(slopes, "slopes")
     shape = given.tensor.shape
     if len(shape) != 2 or shape[0] < 1 or shape[1] != count:
         way_out = "transpose it" if shape[:1] == (count,) and len(shape) == 2 else "one row each"
@@ -50,9 +50,9 @@ def target_variance(grads: Any, slopes: Any) -> TargetVariance:
         )
     device, tensor = tree.first._device(), given.tensor
     if tensor.gpu != device.index:
-        tensor = device.upload(arrays.to_host(given))
+        tensor = device.upload(to_host(given))
     else:
-        arrays.order_streams(tree.first._source, given)
+        order_streams(tree.first._source, given)
 
     leaves = tree.leaves.values()
     result = device.empty((3,), "float64")

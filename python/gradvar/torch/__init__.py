@@ -1,7 +1,10 @@
 """Gradient statistics of unmodified PyTorch models."""
 
 from gradvar.torch._distributed import all_reduce_moments
+from gradvar.torch._functional import _gradients_of as _gradients_of
+from gradvar.torch._functional import _trainable as _trainable
 from gradvar.torch._functional import per_sample_gradients
 from gradvar.torch._monitor import Monitor
+from gradvar.torch._report import Report
 
-__all__ = ["Monitor", "all_reduce_moments", "per_sample_gradients"]
+__all__ = ["Monitor", "Report", "all_reduce_moments", "per_sample_gradients"]

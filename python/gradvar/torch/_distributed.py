@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradvar.statistics._moments import Moments
+from gradvar.statistics import Moments
 
 
 def all_reduce_moments(moments: Moments, group: Any = None) -> Moments:

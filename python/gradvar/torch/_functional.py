@@ -13,7 +13,7 @@ from gradvar.torch._probe import Anchor
 from gradvar.torch._trace import UNSEEN, OwnPasses, Refusal, Trace
 
 
-def gradients_of(
+def _gradients_of(
     losses: Tensor, parameters: Mapping[str, Tensor], probes: dict[Any, Any]
 ) -> dict[str, PerSampleGradients]:
     """From one loss per sample, whose graph this uses up."""
@@ -32,7 +32,7 @@ def gradients_of(
     return gradients
 
 
-def trainable(model: torch.nn.Module) -> dict[str, Tensor]:
+def _trainable(model: torch.nn.Module) -> dict[str, Tensor]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     parameters: dict[str, Tensor] = {
@@ -52,7 +52,7 @@ def per_sample_gradients(
     to the model as positional arguments, and a dict as keywords. The results refer to `inputs` and
     to the parameters, so use them before either changes.
     """
-    parameters = trainable(model)
+    parameters = _trainable(model)
     with torch.enable_grad():
         with visible_checkpoints():
             if isinstance(inputs, Mapping):
@@ -71,4 +71,4 @@ def per_sample_gradients(
                 f"loss_fn must give one differentiable loss per sample, shape (N,), not {got}; "
                 "use reduction='none', and sum over any other axes"
             )
-        return gradients_of(losses, parameters, {})
+        return _gradients_of(losses, parameters, {})

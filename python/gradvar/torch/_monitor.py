@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradvar._checks import one_of, whole_number
-from gradvar.torch._functional import trainable
+from gradvar._core import one_of, whole_number
+from gradvar.torch._functional import _trainable
 from gradvar.torch._graph import visible_checkpoints
 from gradvar.torch._probe import Anchor
 from gradvar.torch._report import Report
@@ -59,7 +59,7 @@ class _Hook:
 
 
 def _selected(model: torch.nn.Module, wanted: Any) -> dict[str, Tensor]:
-    parameters = trainable(model)
+    parameters = _trainable(model)
     if callable(wanted):
         parameters = {name: p for name, p in parameters.items() if wanted(name)}
     elif wanted is not None:

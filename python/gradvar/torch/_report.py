@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from gradvar.statistics._snr import SignalToNoise
+from gradvar._core import SignalToNoise
 
 
 @dataclass(frozen=True)

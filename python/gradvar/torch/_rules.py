@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from gradvar import per_sample
-from gradvar._backend import arrays
-from gradvar.per_sample import PerSampleGradients
-from gradvar.per_sample._builders import trusted_embedding
-from gradvar.per_sample._gradients import from_array
+from gradvar._backend import describe, floats
+from gradvar._core import from_array
+from gradvar.per_sample import PerSampleGradients, _trusted_embedding
 from gradvar.torch._probe import SampleAxis
 
 Build = Callable[[Tensor], PerSampleGradients]
@@ -86,8 +85,8 @@ def lookup_of(node: Any) -> tuple[Tensor, Callable[[Tensor, Tensor], PerSampleGr
     rows, skipped = node._saved_weight_sym_argsize_0, node._saved_padding_idx
 
     def build(indices: Tensor, delta: Tensor) -> PerSampleGradients:
-        described = arrays.describe(indices, "indices"), arrays.floats(delta, "grad_outputs")
-        return trusted_embedding(*described, rows, skipped if 0 <= skipped < rows else None)
+        described = describe(indices, "indices"), floats(delta, "grad_outputs")
+        return _trusted_embedding(*described, rows, skipped if 0 <= skipped < rows else None)
 
     return node._saved_indices, build
 

@@ -9,15 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradvar import _native
-from gradvar._backend.arrays import describe
-from gradvar._backend.devices import Device
-from gradvar._backend.results import Result
-from gradvar._native import Term
+from gradvar._backend import Result, Term, _native, describe
+from gradvar._core import ARRAY, Accumulator, snr_from_totals
 from gradvar.per_sample import PerSampleGradients
-from gradvar.per_sample._gradients import ARRAY
-from gradvar.statistics._snr import SignalToNoise, from_fields
-from gradvar.statistics._state import State
 from gradvar.torch._report import ParameterReport, Report
 from gradvar.torch._trace import UNSEEN, Refusal
 
@@ -33,7 +27,7 @@ class _Running:
     count: int = 0
     total: Tensor | None = None
     factor: float = 1.0  # that `total` still lacks
-    moments: tuple[Tensor, Tensor] | None = None
+    moments: Any = None  # the two as tensors
     flags: list[Tensor] = field(default_factory=list)
 
 
@@ -46,13 +40,15 @@ def _squared_norm(tensor: Tensor) -> Tensor:
     return norm
 
 
-def _new_moments(device: Device, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    mean, deviations = Result("torch", device, (2, *shape), "float64").finish()
-    return mean, deviations
+def _accumulator(count: int, moments: tuple[Tensor, Tensor]) -> Accumulator:
+    """One that works in these two tensors, the mean and the squared deviations."""
+    mean, deviations = (describe(tensor.view(-1), "moments") for tensor in moments)
+    return Accumulator(mean.device, count, mean.tensor, deviations.tensor, None)
 
 
-def _snr(count: int, squared_mean: float, deviations: float) -> SignalToNoise:
-    return from_fields(_native.snr_from_totals(count, squared_mean, deviations), count)
+def _add_alike(accumulator: Accumulator, count: int, gradient: Tensor) -> None:
+    """Merges in `count` samples that all have this gradient."""
+    accumulator.merge(_accumulator(count, (gradient, torch.zeros_like(gradient))))
 
 
 class Tally:
@@ -90,14 +86,14 @@ class Tally:
         is_coarse = gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
         if self._variance:
             if running.moments is None:
-                running.moments = _new_moments(device, arrived.shape)
-            mean, deviations = (describe(t.view(-1), name).tensor for t in running.moments)
-            state = State(device, running.count, mean, deviations, None)
+                running.moments = Result("torch", device, (2, *arrived.shape), "float64").finish()
             usable = (
                 arrived.ndim == 2 and not is_coarse and str(arrived.dtype).endswith(scaled._dtype)
             )
             known = describe(arrived.contiguous(), name).tensor if usable else None
-            _native.moments_add(device, state, 0, scaled._terms, known, norms)
+            _accumulator(running.count, running.moments).update(
+                scaled, batch_sum=known, norms=norms
+            )
         else:
             _native.squared_norms(device, scaled._terms, False, norms)
             if is_coarse and arrived.numel() <= _FEW_ENTRIES:
@@ -127,19 +123,17 @@ class Tally:
             dist.all_reduce(total := total.contiguous(), group=group)
             return _squared_norm(total) / count.to(total.device) ** 2, None
 
-        mean, deviations = running.moments or parameter.new_zeros(
-            (2, *parameter.shape), dtype=torch.float64
-        )
-        if group is not None or running.count != samples:
-            overall = mean * running.count
-            if group is not None:
-                dist.all_reduce(overall, group=group)
+        if running.moments is None:
+            running.moments = parameter.new_zeros((2, *parameter.shape), dtype=torch.float64)
+        mean, deviations = running.moments
+        if absent := samples - running.count:
+            _add_alike(_accumulator(running.count, running.moments), absent, torch.zeros_like(mean))
+        if group is not None:
+            dist.all_reduce(overall := mean * samples, group=group)
             overall /= count
-            deviations += (
-                running.count * (mean - overall) ** 2 + (samples - running.count) * overall**2
-            )
-            if group is not None:
-                dist.all_reduce(deviations, group=group)
+            # Countless samples at the overall mean turn the deviations into those from that mean.
+            _add_alike(_accumulator(samples, running.moments), 2**52, overall)
+            dist.all_reduce(deviations, group=group)
             mean = overall
         running.moments = mean, deviations
         return _squared_norm(mean), deviations.sum()
@@ -201,8 +195,8 @@ class Tally:
                     moments[0] if unscale == 1 else moments[0].mul_(unscale),
                     moments[1].mul_(unscale**2 / (count - 1)),
                 )
-            parameters[name] = ParameterReport(_snr(count, mean, spread), moments)
-        whole = _snr(count, float(means.sum()), float(spreads.sum()))
+            parameters[name] = ParameterReport(snr_from_totals(count, mean, spread), moments)
+        whole = snr_from_totals(count, float(means.sum()), float(spreads.sum()))
         if not self._variance and whole.plugin > _LARGEST_SNR_WITHOUT_VARIANCES:
             message = (
                 "the gradients are so alike that rounding blurs their noise; use variance=True"

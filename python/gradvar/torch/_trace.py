@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradvar._core import from_array
 from gradvar.per_sample import PerSampleGradients
-from gradvar.per_sample._gradients import from_array
 from gradvar.torch import _rules
 from gradvar.torch._graph import Graph, Route, shape_of
 from gradvar.torch._probe import Anchor, SampleAxis, along, find_sample_axes

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from gradvar.experiments._conditioning.learners import snapshots, train
 from gradvar.experiments._conditioning.theory import RATES, condition_numbers, expected_iterate
 from gradvar.experiments._drawing import finish
-from gradvar.experiments._record import Job, Record, series
+from gradvar.experiments._record import Record, Trial, series
 from gradvar.experiments._settings import Conditioning
 
 FIGURE_SIZE = (8.6, 8.8)
@@ -18,11 +18,11 @@ _LINEAR_ARMS = ("dense", "conv", "whitened")
 _ARMS = (*_LINEAR_ARMS, "autoencoder")
 
 
-def plan(settings: Conditioning) -> dict[str, Job]:
-    jobs: dict[str, Job] = {"Theorem 3": partial(expected_iterate, settings)}
+def plan(settings: Conditioning) -> dict[str, Trial]:
+    trials: dict[str, Trial] = {"Theorem 3": partial(expected_iterate, settings)}
     for arm in _LINEAR_ARMS:
-        jobs[f"condition numbers of {arm}"] = partial(condition_numbers, settings, arm)
-    return jobs | {arm: partial(train, settings, arm) for arm in _ARMS}
+        trials[f"condition numbers of {arm}"] = partial(condition_numbers, settings, arm)
+    return trials | {arm: partial(train, settings, arm) for arm in _ARMS}
 
 
 def _draw_condition_numbers(axes: Axes, record: Record, sizes: tuple[int, ...]) -> None:

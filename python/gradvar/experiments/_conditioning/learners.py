@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._conditioning.theory import (
     TAPS,
     Matrix,
@@ -130,7 +130,7 @@ class Autoencoder:
         return float(np.mean((self.decoded(curves) - curves) ** 2))
 
 
-def train(settings: Conditioning, arm: str, report: Report) -> Record:
+def train(settings: Conditioning, arm: str, report: Progress) -> Record:
     n, batch, rng = settings.length, settings.batch, stream(settings.seed, "training")
     encoder: Encoder = Autoencoder(settings) if arm == "autoencoder" else Linear(settings, arm)
     curves, codes = piecewise_linear_curves(_TEST_CURVES, n, seed=stream(settings.seed, "test"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._data import piecewise_linear_curves
 from gradvar.experiments._random import stream
 from gradvar.experiments._record import Record, curve
@@ -48,7 +48,7 @@ def hessian_rows(arm: str, n: int, seed: int) -> Matrix:
     return ramps(n).T if arm == "dense" else windows(ramps(n).T) @ window_map(arm, n, seed)
 
 
-def condition_numbers(settings: Conditioning, arm: str, report: Report) -> Record:
+def condition_numbers(settings: Conditioning, arm: str, report: Progress) -> Record:
     record = Record()
     for done, n in enumerate(settings.sizes, 1):
         rows = hessian_rows(arm, n, settings.seed)
@@ -69,7 +69,7 @@ def expected_distance(n: int, rate: float, steps: NDArray[Any]) -> Matrix:
     return distances
 
 
-def expected_iterate(settings: Conditioning, report: Report) -> Record:
+def expected_iterate(settings: Conditioning, report: Progress) -> Record:
     """Theorem 3. The summary has the distance after kappa / 2 steps."""
     n = settings.length
     kappa = whitening(ramps(n).T).condition_before

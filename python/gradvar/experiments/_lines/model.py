@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._data import IMAGE_SIDE, line_images
 from gradvar.experiments._networks import dense_layers, initialised, stepper
 from gradvar.experiments._random import stream
@@ -58,7 +58,7 @@ def tuples(count: int, k: int, rng: np.random.Generator) -> tuple[Tensor, Tensor
     return torch.from_numpy(images), torch.from_numpy(labels)
 
 
-def train(settings: Lines, arm: str, k: int, report: Report) -> Record:
+def train(settings: Lines, arm: str, k: int, report: Progress) -> Record:
     """Both arms start from the same weights and see the same tuples."""
     first, second = Scorer(settings.seed), combiner(settings.seed, k)
     rng = stream(settings.seed, f"training {k}")

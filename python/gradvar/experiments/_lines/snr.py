@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import gradvar
-from gradvar._progress import Report, part_of
+from gradvar._core import Progress, part_of
 from gradvar.experiments._lines.model import RATE, Scorer, combiner, hinge, tuples
 from gradvar.experiments._lines.pooled import mean_gradient
 from gradvar.experiments._networks import stepper
@@ -59,7 +59,7 @@ def _per_sample(features: Tensor, scores: Tensor, losses: Tensor) -> gradvar.Per
 
 
 def measure(
-    first: Scorer, sizes: Sequence[int], images: int, seed: int, report: Report
+    first: Scorer, sizes: Sequence[int], images: int, seed: int, report: Progress
 ) -> tuple[dict[str, float], dict[int, dict[str, float]]]:
     """The metrics of one image's own loss, and those of the end-to-end loss for each k.
 
@@ -97,7 +97,7 @@ def measure(
     return snr_metrics(own.snr), end_to_end
 
 
-def at_initialisation(settings: Lines, report: Report) -> Record:
+def at_initialisation(settings: Lines, report: Progress) -> Record:
     first = Scorer(settings.seed)
     own, end_to_end = measure(first, settings.sizes, settings.images, settings.seed, report)
     record = Record()
@@ -107,7 +107,7 @@ def at_initialisation(settings: Lines, report: Report) -> Record:
     return record
 
 
-def after_pretraining(settings: Lines, report: Report) -> Record:
+def after_pretraining(settings: Lines, report: Progress) -> Record:
     """The check of the pooled estimate: scores that know their labels let sampling resolve too."""
     first, rng = Scorer(settings.seed), stream(settings.seed, "pretraining")
 

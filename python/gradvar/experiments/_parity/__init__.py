@@ -5,17 +5,17 @@ from functools import partial
 from matplotlib.figure import Figure
 
 import gradvar
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._drawing import finish, intervals
 from gradvar.experiments._parity import periodic
 from gradvar.experiments._parity.training import train
-from gradvar.experiments._record import Job, Record, series
+from gradvar.experiments._record import Record, Trial, series
 from gradvar.experiments._settings import Parity
 
 FIGURE_SIZE = (9.6, 3.7)
 
 
-def exact_variances(settings: Parity, report: Report) -> Record:
+def exact_variances(settings: Parity, report: Progress) -> Record:
     trained = (d for d in settings.sizes if d <= settings.exact_bits)
     sizes = sorted({*range(settings.exact_bits, 1, -2), *trained})
     record = Record()
@@ -27,12 +27,14 @@ def exact_variances(settings: Parity, report: Report) -> Record:
     return record
 
 
-def plan(settings: Parity) -> dict[str, Job]:
-    jobs: dict[str, Job] = {f"sgd, d = {d}": partial(train, settings, d) for d in settings.sizes}
-    jobs["exact variance"] = partial(exact_variances, settings)
+def plan(settings: Parity) -> dict[str, Trial]:
+    trials: dict[str, Trial] = {
+        f"sgd, d = {d}": partial(train, settings, d) for d in settings.sizes
+    }
+    trials["exact variance"] = partial(exact_variances, settings)
     for d in settings.periodic_sizes:
-        jobs[f"linear_periodic, d = {d}"] = partial(periodic.variances, settings, d)
-    return jobs
+        trials[f"linear_periodic, d = {d}"] = partial(periodic.variances, settings, d)
+    return trials
 
 
 def draw(figure: Figure, record: Record, settings: Parity) -> None:

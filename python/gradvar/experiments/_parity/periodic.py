@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gradvar
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._random import stream
 from gradvar.experiments._record import Record, curve
 from gradvar.experiments._settings import Parity
@@ -21,7 +21,7 @@ def directions(seed: int, d: int) -> NDArray[np.float64]:
     return v
 
 
-def variances(settings: Parity, d: int, report: Report) -> Record:
+def variances(settings: Parity, d: int, report: Progress) -> Record:
     """For the same initial network as the parities. Each curve is against r."""
     net = gradvar.MLP.random([d, 10 * d, 1], seed=settings.seed)
     x = stream(settings.seed, f"points {d}").standard_normal((settings.samples, d), np.float32)

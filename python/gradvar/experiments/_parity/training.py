@@ -3,7 +3,7 @@
 import numpy as np
 
 import gradvar
-from gradvar._progress import Report
+from gradvar._core import Progress
 from gradvar.experiments._data import Floats, parity_samples
 from gradvar.experiments._extra import compiled
 from gradvar.experiments._random import stream
@@ -59,7 +59,7 @@ def hinge_steps(x: Floats, y: Floats, first: Floats, second: Floats) -> None:
                 gradient[i] = zero
 
 
-def train(settings: Parity, d: int, report: Report) -> Record:
+def train(settings: Parity, d: int, report: Progress) -> Record:
     """From the network whose variance `parity_variance(d, seed=seed)` gives."""
     net = gradvar.MLP.random([d, 10 * d, 1], seed=settings.seed)
     first = np.ascontiguousarray(np.vstack([net.weights[0].T, net.biases[0]]))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from gradvar._backend.devices import Device
-from gradvar._progress import Report
+from gradvar._backend import Device
+from gradvar._core import Progress
 
 
 class Part(NamedTuple):
@@ -15,7 +15,7 @@ class Part(NamedTuple):
     backend: str
 
 
-class Job(Protocol):
+class ShardedSum(Protocol):
     """A sum that is cut into shards in the same way on every machine. It must pickle."""
 
     @property
@@ -24,8 +24,8 @@ class Job(Protocol):
     def settings(self) -> dict[str, Any]:
         """Everything that decides the sum, as JSON values."""
 
-    def open(self, device: Device | None) -> Callable[[int, Report | None], Part]:
-        """What computes a shard on this machine. With no device, the job picks one."""
+    def open(self, device: Device | None) -> Callable[[int, Progress | None], Part]:
+        """What computes a shard on this machine. With no device, it picks one."""
 
 
 @dataclass(frozen=True)

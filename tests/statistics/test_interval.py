@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradvar
-from gradvar.statistics._snr import student_quantile
+from gradvar._core.snr import student_quantile
 
 TRIALS, COUNT, WIDTH = 400, 256, 200
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._backend.devices import CPU, Device, best_device
-from gradvar._progress import Report, part_of
+from gradvar._backend import CPU, Device, best_device
+from gradvar._core import Progress, part_of
 from gradvar.parity._exact import log2_work
-from gradvar.parity._ledger import Part
 from gradvar.parity._network import Snapshot
 from gradvar.parity._problem import Evaluator, Kernels, Problem, Shape, cpu_shard_count
+from gradvar.parity._sharding import Part
 
 _SLOPE_SQUARED = {"square": 1.0, "logistic": 0.25}
 
@@ -31,7 +31,7 @@ def _fingerprint(net: Snapshot) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class SweepJob:
+class SweepSum:
     """A shard is the subcube whose high bits spell its index."""
 
     net: Any  # a Snapshot, or a PyTorch module that the native kernels cannot take
@@ -40,7 +40,7 @@ class SweepJob:
     shards: int
 
     @classmethod
-    def of(cls, net: Any, shape: Shape, encoding: str) -> "SweepJob":
+    def of(cls, net: Any, shape: Shape, encoding: str) -> "SweepSum":
         shards = cpu_shard_count(log2_work(shape, closed_form=False))
         return cls(net, shape, encoding, min(shards, 2**shape.d))
 
@@ -55,7 +55,7 @@ class SweepJob:
             "shards": self.shards,
         }
 
-    def open(self, device: Device | None) -> Callable[[int, Report | None], Part]:
+    def open(self, device: Device | None) -> Callable[[int, Progress | None], Part]:
         kernels: Evaluator
         if isinstance(self.net, Snapshot):
             problem = Problem(self.net, self.shape.loss, self.encoding)
@@ -65,7 +65,7 @@ class SweepJob:
         # A GPU or a module takes a shard in smaller steps.
         steps = max(1, kernels.shards // self.shards)
 
-        def compute(shard: int, report: Report | None) -> Part:
+        def compute(shard: int, report: Progress | None) -> Part:
             total = np.zeros(2)
             for step in range(steps):
                 within = report and part_of(report, step / steps, 1 / steps)
@@ -77,20 +77,20 @@ class SweepJob:
         return compute
 
     def _module_kernels(self, device: Device | None) -> Any:
-        from gradvar.torch._parity import ModuleKernels
+        from gradvar.parity._modules import ModuleKernels
 
         return ModuleKernels(self.net, self.shape.d, self.shape.loss, self.encoding, device)
 
 
 @dataclass(frozen=True)
-class ClosedFormJob:
+class ClosedFormSum:
     """A shard is a run of hidden units. Cutting the cube instead would multiply the work."""
 
     problem: Problem
     shards: int
 
     @classmethod
-    def of(cls, problem: Problem) -> "ClosedFormJob":
+    def of(cls, problem: Problem) -> "ClosedFormSum":
         shards = cpu_shard_count(log2_work(problem.shape, closed_form=True))
         return cls(problem, min(shards, problem.shape.widths[1]))
 
@@ -104,10 +104,10 @@ class ClosedFormJob:
             "shards": self.shards,
         }
 
-    def open(self, device: Device | None) -> Callable[[int, Report | None], Part]:
+    def open(self, device: Device | None) -> Callable[[int, Progress | None], Part]:
         return self._compute
 
-    def _compute(self, shard: int, report: Report | None) -> Part:
+    def _compute(self, shard: int, report: Progress | None) -> Part:
         net, loss = self.problem.net, self.problem.loss
         d, width, _ = net.widths
         units = slice(width * shard // self.shards, width * (shard + 1) // self.shards)

@@ -74,8 +74,8 @@ def test_a_tree_of_factored_gradients(backend, data, count, targets, rows, colum
     check(backend, grads, formed, slopes, tolerance_for(*arrays))
 
 
-# (N, H, out, in). Each is large enough to cut the loops of a route into several turns.
-ROUTES = {
+# (N, H, out, in). Each is large enough to cut the loops of an algorithm into several turns.
+ALGORITHMS = {
     "pairs in several tiles": (230, 40, 9, 11),
     "deep pairs": (6, 1100, 2, 301),
     "sums": (700, 3, 2, 3),
@@ -83,9 +83,9 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("route", ROUTES)
-def test_each_route(backend, route, dtype, request):
-    count, targets, rows, columns = ROUTES[route]
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_algorithm(backend, algorithm, dtype, request):
+    count, targets, rows, columns = ALGORITHMS[algorithm]
     x, delta, slopes = normal((count, columns), (count, rows), (targets, count), dtype=dtype)
     formed = layers.dense(wide(x), wide(delta))
     dense = per_sample.dense(backend.put(x), backend.put(delta))
@@ -95,8 +95,8 @@ def test_each_route(backend, route, dtype, request):
     grads = [dense, dense + dense, backend.put(stored)]
     check(backend, grads, [formed, 2 * formed, stored], slopes, tolerance_for(x))
     if backend.name == "emulator":
-        assert ("targets_fold_pairs" in launched) == (route != "sums")
-        assert "targets_join_planes" in launched or route != "deep pairs"
+        assert ("targets_fold_pairs" in launched) == (algorithm != "sums")
+        assert "targets_join_planes" in launched or algorithm != "deep pairs"
         assert launched.count("targets_conclude") == 1  # float32 was not given up
 
 
@@ -114,7 +114,7 @@ def test_sizes_past_a_cpus_buffers(backend, count, targets, rows, columns):
     check(backend, grads, [6**0.5 * formed], slopes, 1e-12)
 
 
-def test_parameters_on_different_routes_add_up(backend, request):
+def test_parameters_on_different_algorithms_add_up(backend, request):
     x, delta, slopes = normal((260, 40), (260, 30), (2, 260))
     grads = [per_sample.dense(backend.put(x), backend.put(delta)), backend.put(x[:, :1] * 30)]
     launched = request.getfixturevalue("emulator").launched

@@ -1,8 +1,7 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from gradvar._backend.devices import Device
-from gradvar.statistics._state import State
 
 _Progress: TypeAlias = Callable[[float], None] | None
 
@@ -63,8 +62,8 @@ def parity_variance(
     progress: _Progress,
     /,
 ) -> None: ...
-def parity_terms(
-    device: Device, problem: ParityProblem, points: Tensor, terms: Tensor, progress: _Progress, /
+def parity_summands(
+    device: Device, problem: ParityProblem, points: Tensor, summands: Tensor, progress: _Progress, /
 ) -> None: ...
 def parity_gradients(
     device: Device,
@@ -113,16 +112,24 @@ def squared_norms(
 def target_variance(
     device: Device, parameters: Sequence[Sequence[Term]], slopes: Tensor, dtype: str, out: Tensor, /
 ) -> None: ...
+
+class _Moments(Protocol):
+    count: int
+    mean: Tensor
+    deviations: Tensor | None
+    groups: Tensor | None
+
 def group_doubles(parameters: int, /) -> int: ...
-def moments_reset(device: Device, state: State, /) -> None: ...
+def moments_reset(device: Device, moments: _Moments, /) -> None: ...
 def moments_add(
     device: Device,
-    state: State,
+    moments: _Moments,
     offset: int,
     terms: Sequence[Term],
     batch_sum: Tensor | None,
     norms: Tensor | None,
     /,
 ) -> None: ...
-def moments_snr(device: Device, state: State, out: Tensor, /) -> None: ...
+def moments_merge(device: Device, moments: _Moments, other: _Moments, /) -> None: ...
+def moments_snr(device: Device, moments: _Moments, out: Tensor, /) -> None: ...
 def snr_from_totals(count: int, squared_mean: float, deviations: float, /) -> list[float]: ...

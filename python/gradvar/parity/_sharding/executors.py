@@ -1,12 +1,12 @@
-"""Handing a job's shards to an executor, which does all the scheduling and retrying."""
+"""Handing a sum's shards to an executor, which does all the scheduling and retrying."""
 
 import sys
 from concurrent.futures import Executor, Future
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gradvar._backend.devices import named_device
-from gradvar.parity._ledger import Job, Part
+from gradvar._backend import named_device
+from gradvar.parity._sharding.ledger import Part, ShardedSum
 
 _WAIT_SECONDS = 0.25
 
@@ -27,23 +27,23 @@ def check_executor(executor: Any) -> None:
         )
 
 
-def _run_shard(job: Job, shard: int, device: str | None) -> Part:
-    return job.open(None if device is None else named_device(device))(shard, None)
+def _run_shard(sharded: ShardedSum, shard: int, device: str | None) -> Part:
+    return sharded.open(None if device is None else named_device(device))(shard, None)
 
 
-def _hold(job: Job) -> Job:
-    return job
+def _hold(sharded: ShardedSum) -> ShardedSum:
+    return sharded
 
 
 class Flight:
     """The shards that an executor has been given, and whose parts are not yet entered."""
 
-    def __init__(self, executor: Any, job: Job, device: str | None) -> None:
+    def __init__(self, executor: Any, sharded: ShardedSum, device: str | None) -> None:
         self._executor, self._device = executor, device
-        self._job: Any = job
+        self._sharded: Any = sharded
         if _is_dask_client(executor):
             # The weights travel once. Unlike scattered data, a task's result outlives its worker.
-            self._job = executor.submit(_hold, job, pure=False)
+            self._sharded = executor.submit(_hold, sharded, pure=False)
             self._executor = executor.get_executor(pure=False)
         self._futures: dict[int, Future[Part]] = {}
         # Callbacks, because concurrent.futures.wait never wakes for a future that was cancelled
@@ -51,7 +51,7 @@ class Flight:
         self._ended: SimpleQueue[int] = SimpleQueue()
 
     def submit(self, shard: int) -> None:
-        future = self._executor.submit(_run_shard, self._job, shard, self._device)
+        future = self._executor.submit(_run_shard, self._sharded, shard, self._device)
         self._futures[shard] = future
         future.add_done_callback(lambda _: self._ended.put(shard))
 
@@ -70,7 +70,7 @@ class Flight:
 
     def abandon(self) -> list[tuple[int, Part]]:
         """Cancels the shards that have not ended, and returns those that have succeeded."""
-        futures, self._futures, self._job = self._futures, {}, None
+        futures, self._futures, self._sharded = self._futures, {}, None
         for future in reversed(futures.values()):  # from the back, so that no new one starts
             future.cancel()
         return [

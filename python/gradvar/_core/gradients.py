@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from gradvar import _native
-from gradvar._backend import arrays
-from gradvar._backend.arrays import Array
-from gradvar._backend.devices import Device
-from gradvar._backend.results import Result
-from gradvar._native import Tensor, Term
+from gradvar._backend import (
+    Array,
+    Device,
+    Result,
+    Tensor,
+    Term,
+    _native,
+    floats,
+    order_streams,
+    require_same_place,
+    to_host,
+)
 
 # The kinds of gradvar.h.
 ARRAY, DENSE, CONV, EMBEDDING, BIAS, SCALE = range(6)
@@ -48,7 +54,7 @@ class PerSampleGradients:
                 f"per-sample gradients of shapes {self.shape} and {other.shape} cannot be added; "
                 "two uses of a parameter have the same samples and the same shape"
             )
-        arrays.require_same_place(self._source, other._source, "the two gradients")
+        require_same_place(self._source, other._source, "the two gradients")
         dtype = max(self._dtype, other._dtype)
         return PerSampleGradients(self._terms + other._terms, self.shape, self._source, dtype)
 
@@ -79,14 +85,14 @@ class PerSampleGradients:
         return device, Result(self._source.library, device, shape, dtype)
 
     def _dense_weights(self, weights: Any, device: Device) -> Tensor:
-        array = arrays.floats(weights, "weights")
+        array = floats(weights, "weights")
         if array.tensor.shape != self.shape[:1]:
             raise ValueError(
                 f"weights must have shape {self.shape[:1]}, one each, not {array.tensor.shape}"
             )
         if array.tensor.gpu != device.index:
-            return device.upload(arrays.to_host(array).astype(np.float64))
-        arrays.order_streams(self._source, array)
+            return device.upload(to_host(array).astype(np.float64))
+        order_streams(self._source, array)
         dense = device.empty(self.shape[:1], "float64")
         _native.materialize(device, [Term(ARRAY, None, array.tensor)], dense)
         return dense
@@ -101,7 +107,7 @@ class PerSampleGradients:
 
 def from_array(value: Any, name: str) -> PerSampleGradients:
     """Gradients that are in memory already, as an array (N, ...)."""
-    array = arrays.floats(value, name)
+    array = floats(value, name)
     tensor = array.tensor
     if not tensor.shape:
         raise ValueError(f"{name} is a single number; it needs an axis of samples, (N, ...)")

@@ -1,14 +1,14 @@
-"""Summing a job's shards, here or on an executor, with or without a checkpoint."""
+"""Summing a sum's shards, here or on an executor, with or without a checkpoint."""
 
 import time
 from pathlib import Path
 from typing import Any
 
-from gradvar._backend.devices import Device
-from gradvar._progress import Report
-from gradvar.parity._checkpoint import Checkpoint
-from gradvar.parity._executors import Flight
-from gradvar.parity._ledger import Job, Ledger, Part
+from gradvar._backend import Device
+from gradvar._core import Progress
+from gradvar.parity._sharding.checkpoint import Checkpoint
+from gradvar.parity._sharding.executors import Flight
+from gradvar.parity._sharding.ledger import Ledger, Part, ShardedSum
 
 # No shard is submitted this far past the first unfinished one. That bounds both the futures in
 # flight and the parts that wait for their turn in a checkpoint.
@@ -20,11 +20,11 @@ _WRITE_SPACING = 20
 
 
 class _Run:
-    """A job's ledger, kept in step with the checkpoint and the progress bar."""
+    """A sum's ledger, kept in step with the checkpoint and the progress bar."""
 
-    def __init__(self, job: Job, path: Path | None, report: Report) -> None:
-        self.shards, self._report = job.shards, report
-        self._checkpoint = Checkpoint(path, job.settings()) if path else None
+    def __init__(self, sharded: ShardedSum, path: Path | None, report: Progress) -> None:
+        self.shards, self._report = sharded.shards, report
+        self._checkpoint = Checkpoint(path, sharded.settings()) if path else None
         self.ledger = self._checkpoint.load() if self._checkpoint else Ledger()
         # Unfinished work begins with a write, so that a bad path is refused before it.
         self._saved = self.ledger if self.complete else None
@@ -51,9 +51,11 @@ class _Run:
             self._saved, self._save_at = self.ledger, end + _WRITE_SPACING * (end - start)
 
 
-def sum_here(job: Job, device: Device | None, checkpoint: Path | None, report: Report) -> Ledger:
-    run = _Run(job, checkpoint, report)
-    compute = job.open(device)
+def sum_here(
+    sharded: ShardedSum, device: Device | None, checkpoint: Path | None, report: Progress
+) -> Ledger:
+    run = _Run(sharded, checkpoint, report)
+    compute = sharded.open(device)
     try:
         for shard in run.ledger.missing(run.shards):
             run.enter(shard, compute(shard, run.publish))
@@ -64,13 +66,17 @@ def sum_here(job: Job, device: Device | None, checkpoint: Path | None, report: R
 
 
 def sum_on(
-    executor: Any, job: Job, device: str | None, checkpoint: Path | None, report: Report
+    executor: Any,
+    sharded: ShardedSum,
+    device: str | None,
+    checkpoint: Path | None,
+    report: Progress,
 ) -> Ledger:
     """`device` is a name, since it is the workers that look for it."""
-    run = _Run(job, checkpoint, report)
+    run = _Run(sharded, checkpoint, report)
     if run.complete:
         return run.ledger
-    flight = Flight(executor, job, device)
+    flight = Flight(executor, sharded, device)
     missing = run.ledger.missing(run.shards)
     upcoming = next(missing, None)
     try:

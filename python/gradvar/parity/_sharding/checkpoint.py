@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gradvar._files import write_atomically
-from gradvar.parity._ledger import Ledger
+from gradvar._core import write_atomically
+from gradvar.parity._sharding.ledger import Ledger
 
 FORMAT = "gradvar parity checkpoint"
 VERSION = 1

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-Report = Callable[[float], None]
+Progress = Callable[[float], None]
 
 _QUIET_SECONDS = 1.0
 
 
 @contextmanager
-def progress_bar(wanted: bool | None, label: str) -> Iterator[Report]:
+def progress_bar(wanted: bool | None, label: str) -> Iterator[Progress]:
     """Yields a function that takes the finished fraction.
 
     With `wanted=None` the bar appears only on a terminal, once the work has lasted a second.
@@ -42,6 +42,6 @@ def progress_bar(wanted: bool | None, label: str) -> Iterator[Report]:
             bar.close()
 
 
-def part_of(report: Report, start: float, width: float) -> Report:
+def part_of(report: Progress, start: float, width: float) -> Progress:
     """The report of a step that stands for `width` of the whole, from `start` on."""
     return lambda fraction: report(start + width * fraction)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._backend import arrays
-from gradvar.per_sample._gradients import PerSampleGradients, from_array
+from gradvar._backend import order_streams, require_same_place
+from gradvar._core.gradients import PerSampleGradients, from_array
 
 Path = tuple[Any, ...]
 
@@ -135,9 +135,9 @@ class Tree:
                 or leaf._source.tensor.gpu != self.first._source.tensor.gpu
             ):
                 names = f"{leaf_name(first_path)} and {leaf_name(path)}"
-                arrays.require_same_place(self.first._source, leaf._source, names)
+                require_same_place(self.first._source, leaf._source, names)
                 raise ValueError(
                     f"{names} have {len(self.first)} and {len(leaf)} samples; "
                     "axis 0 of every array must count the same samples"
                 )
-            arrays.order_streams(self.first._source, leaf._source)
+            order_streams(self.first._source, leaf._source)

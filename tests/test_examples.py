@@ -6,7 +6,7 @@ import pytest
 
 from gradvar.cli import main
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_digits(tmp_path):

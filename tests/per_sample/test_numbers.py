@@ -15,7 +15,7 @@ from gradvar.reference import per_sample as reference
 
 
 def as_every_kind(backend, samples):
-    """One parameter whose gradients are `samples`, through each route."""
+    """One parameter whose gradients are `samples`, through each algorithm."""
     column = samples.reshape(-1, 1)
     ones, put = np.ones_like(column), backend.put
     padded = np.stack([column, 0 * column], axis=1)
@@ -201,7 +201,7 @@ def test_an_index_that_goes_bad_later_writes_nothing_out_of_bounds(backend, uses
         backend.put(np.array([[1, 2], [10**6, 0]])), "indices"
     )
     delta = gradvar._backend.arrays.describe(backend.put(np.ones((2, 2, 300))), "delta")
-    built = per_sample._builders.trusted_embedding(indices, delta, 500, None)
+    built = per_sample._trusted_embedding(indices, delta, 500, None)
     built = built + built if uses == 2 else built
     for result in (built.materialize, built.sum, built.squared_norms):
         if backend.device == "cpu":

@@ -10,15 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from gradvar import fwht
-from gradvar._backend import arrays
-from gradvar._backend.devices import Device, require_room
-from gradvar._progress import Report
+from gradvar._backend import Device, describe, require_room
+from gradvar._core import Progress
+from gradvar._fwht import fwht
 from gradvar.parity._network import MLP
 from gradvar.parity._problem import Shape, WeightedPoints
 from gradvar.per_sample import PerSampleGradients
-from gradvar.statistics._reductions import squared_norms
-from gradvar.torch._functional import gradients_of, trainable
+from gradvar.statistics import squared_norms
+from gradvar.torch import _gradients_of, _trainable
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
@@ -60,7 +59,7 @@ class ModuleKernels:
     def __init__(
         self, module: nn.Module, d: int, loss: str, encoding: str, device: Device | None
     ) -> None:
-        self._module, self._encoding, self._parameters = module, encoding, trainable(module)
+        self._module, self._encoding, self._parameters = module, encoding, _trainable(module)
         self._like = next(iter(self._parameters.values()))
         self._probes: dict[Any, Any] = {}
         home = self._like.device
@@ -78,7 +77,7 @@ class ModuleKernels:
                     f"net's {name} is random or mixes points in training mode; call net.eval()"
                 )
         self.shape = Shape((d, 1), "module", loss, sum(p.numel() for p in module.parameters()))
-        self.device = arrays.describe(self._like, "net").device
+        self.device = describe(self._like, "net").device
         self.epsilon = torch.finfo(self._like.dtype).eps
         self.backend = f"torch:{home.type}"
         self.shards = 1 << max(0, d - _BATCH_BITS)
@@ -95,20 +94,20 @@ class ModuleKernels:
         # Fixed for ever, unlike the stream of a random generator.
         stream = hashlib.shake_128(b"probe").digest(8 * _PROBE_POINTS)
         points = np.frombuffer(stream, "<u8")[:, None] >> np.uint64(64 - self.shape.d)
-        probe = float(self.terms(points, None).mean())
+        probe = float(self.summands(points, None).mean())
         return {"network": digest.hexdigest(), "network probe": probe}
 
-    def sweep(self, shard: int, shards: int, report: Report | None) -> NDArray[np.float64]:
+    def sweep(self, shard: int, shards: int, report: Progress | None) -> NDArray[np.float64]:
         count = 2**self.shape.d // shards
         points = np.arange(shard * count, (shard + 1) * count, dtype=np.uint64)[:, None]
-        terms = self.terms(points, None)
-        sums = terms[int(shard == 0) :, 0].sum(), terms[:, 1].sum()
+        summands = self.summands(points, None)
+        sums = summands[int(shard == 0) :, 0].sum(), summands[:, 1].sum()
         return np.array([total / 4.0**self.shape.d for total in sums])
 
-    def terms(self, points: NDArray[np.uint64], report: Report | None) -> NDArray[np.float64]:
+    def summands(self, points: NDArray[np.uint64], report: Progress | None) -> NDArray[np.float64]:
         parts = []
         for first in range(0, len(points), _BATCH):
-            parts.append(self._batch_terms(points[first : first + _BATCH]))
+            parts.append(self._batch_summands(points[first : first + _BATCH]))
             if report:
                 report(first / len(points))
         return np.concatenate(parts)
@@ -135,7 +134,7 @@ class ModuleKernels:
         parts = np.split(gradient, np.cumsum([parameter.numel() for parameter in parameters])[:-1])
         return [part.reshape(p.shape) for part, p in zip(parts, parameters, strict=True)]
 
-    def spectrum(self, centred: bool, library: str, report: Report) -> Any:
+    def spectrum(self, centred: bool, library: str, report: Progress) -> Any:
         """One transform per parameter, and one pass over the cube for each block of them."""
         d, parameters = self.shape.d, self.shape.parameters
         dtype = torch.promote_types(self._like.dtype, torch.float32)
@@ -171,7 +170,7 @@ class ModuleKernels:
             offset += size
         table *= self._b(scores)[:, None]
 
-    def _batch_terms(self, points: NDArray[np.uint64]) -> NDArray[np.float64]:
+    def _batch_summands(self, points: NDArray[np.uint64]) -> NDArray[np.float64]:
         scores = self._scores(points)
         norms = _finite(squared_norms(self._gradients(scores)))
         return torch.stack([self._b(scores).square() * norms, norms], dim=1).cpu().numpy()
@@ -191,7 +190,7 @@ class ModuleKernels:
 
     @torch.enable_grad()
     def _gradients(self, scores: Tensor) -> dict[str, PerSampleGradients]:
-        return gradients_of(scores, self._parameters, self._probes)
+        return _gradients_of(scores, self._parameters, self._probes)
 
     def _slopes(self, scores: Tensor, labels: Tensor) -> Tensor:
         """The loss's derivative in the score."""

@@ -1,0 +1,45 @@
+"""What every part of the API is built from. Private."""
+
+from gradvar._core.accumulator import Accumulator
+from gradvar._core.checks import one_of, whole_number
+from gradvar._core.detailed import DetailedFloat, details_of
+from gradvar._core.files import write_atomically
+from gradvar._core.gradients import (
+    ARRAY,
+    BIAS,
+    CONV,
+    DENSE,
+    EMBEDDING,
+    SCALE,
+    PerSampleGradients,
+    from_array,
+)
+from gradvar._core.plotting import new_figure
+from gradvar._core.progress import Progress, part_of, progress_bar
+from gradvar._core.snr import SignalToNoise, snr_from_totals
+from gradvar._core.trees import Layout, Tree
+
+__all__ = [
+    "ARRAY",
+    "BIAS",
+    "CONV",
+    "DENSE",
+    "EMBEDDING",
+    "SCALE",
+    "Accumulator",
+    "DetailedFloat",
+    "Layout",
+    "PerSampleGradients",
+    "Progress",
+    "SignalToNoise",
+    "Tree",
+    "details_of",
+    "from_array",
+    "new_figure",
+    "one_of",
+    "part_of",
+    "progress_bar",
+    "snr_from_totals",
+    "whole_number",
+    "write_atomically",
+]

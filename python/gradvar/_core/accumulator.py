@@ -1,0 +1,125 @@
+"""The one accumulator behind `snr`, `Moments` and the Monitor: update, merge, finish."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradvar._backend import Cpu, Device, Result, Tensor, Term, _native, require_room
+from gradvar._core.gradients import ARRAY, PerSampleGradients
+from gradvar._core.snr import SignalToNoise, from_fields
+from gradvar._core.trees import Tree, leaf_name
+
+_GROUPS = 16
+
+
+@dataclass
+class Accumulator:
+    """The fields of a gradvar_moments, and their device. Its methods work in place."""
+
+    device: Device
+    count: int
+    mean: Tensor
+    deviations: Tensor | None
+    groups: Tensor | None
+
+    @classmethod
+    def empty(cls, device: Device, parameters: int, deviations: bool = True) -> "Accumulator":
+        if isinstance(device, Cpu) and parameters > 2**26:
+            require_room(
+                8 * (1 + deviations) * parameters, f"the moments of {parameters} parameters"
+            )
+        accumulator = cls(
+            device,
+            0,
+            device.empty((parameters,), "float64"),
+            device.empty((parameters,), "float64") if deviations else None,
+            device.empty((_native.group_doubles(parameters),), "float64"),
+        )
+        _native.moments_reset(device, accumulator)
+        return accumulator
+
+    def update(
+        self,
+        *parts: PerSampleGradients,
+        batch_sum: Tensor | None = None,
+        norms: Tensor | None = None,
+    ) -> None:
+        """Adds a batch whose parts lie end to end, without waiting for the device.
+
+        The last two are those of gradvar_moments_add, for a batch of one part.
+        """
+        offset = 0
+        for part in parts:
+            _native.moments_add(self.device, self, offset, part._terms, batch_sum, norms)
+            offset += math.prod(part.shape[1:])
+        self.count += len(parts[0])
+
+    def update_checked(self, tree: Tree) -> None:
+        """Waits for the device. After an error the accumulator is of no use."""
+        self.update(*tree.leaves.values())
+        assert self.groups is not None
+        if not np.isfinite(self.device.download(self.groups.part(0, (_GROUPS,)))).all():
+            raise ValueError(_not_finite(tree, self.device))
+
+    def merge(self, other: "Accumulator") -> None:
+        """As if the other's samples had come after these."""
+        if other.device.index != self.device.index:
+            other = other.copy_on(self.device)
+        _native.moments_merge(self.device, self, other)
+        self.count += other.count
+
+    def finish(self) -> SignalToNoise:
+        fields = self.device.empty((7,), "float64")
+        _native.moments_snr(self.device, self, fields)
+        return from_fields(self.device.download(fields).tolist(), self.count)
+
+    def copy_on(self, device: Device) -> "Accumulator":
+        def copied(tensor: Tensor | None) -> Any:
+            if tensor is None:
+                return None
+            if device.index != self.device.index:
+                return device.upload(self.device.download(tensor))
+            copy = device.empty(tensor.shape, "float64")
+            _copy_into(device, tensor, 0, copy)
+            return copy
+
+        return Accumulator(
+            device, self.count, *map(copied, (self.mean, self.deviations, self.groups))
+        )
+
+    def on_host(self) -> list[NDArray[np.float64]]:
+        """mean, deviations and groups, which may share the accumulator's memory."""
+        tensors = (self.mean, self.deviations, self.groups)
+        return [self.device.download(tensor) for tensor in tensors if tensor is not None]
+
+    def read(
+        self, tensor: Tensor, first: int, shape: tuple[int, ...], library: str, factor: float = 1.0
+    ) -> Any:
+        result = Result(library, self.device, shape, "float64")
+        _copy_into(self.device, tensor, first, result.tensor, factor)
+        return result.finish()
+
+
+def _copy_into(
+    device: Device, source: Tensor, first: int, out: Tensor, factor: float = 1.0
+) -> None:
+    """out = factor * source[first : first + out.size]."""
+    if size := math.prod(out.shape):
+        _native.materialize(
+            device, [Term(ARRAY, None, source.part(first, (1, size))).scaled(factor)], out
+        )
+
+
+def _not_finite(tree: Tree, device: Device) -> str:
+    norms = device.empty((len(tree.first),), "float64")
+    for path, leaf in tree.leaves.items():
+        _native.squared_norms(device, leaf._terms, False, norms)
+        if (bad := np.flatnonzero(~np.isfinite(device.download(norms)))).size:
+            return (
+                f"{leaf_name(path)} holds NaN or infinity, or overflows, in sample {bad[0]}; "
+                "drop or repair that sample"
+            )
+    return "the sum of grads overflows; scale it down, or use float64"

@@ -1,0 +1,94 @@
+"""The signal-to-noise ratio and its interval."""
+
+import functools
+import math
+from collections.abc import Sequence
+from numbers import Real
+from statistics import NormalDist
+
+from gradvar._backend import _native
+from gradvar._core.detailed import DetailedFloat
+
+
+def _central_probability(angle: float, degrees: int) -> float:
+    """P(|T| < sqrt(degrees) tan(angle)) for Student's t: a finite sum for whole degrees."""
+    odd = degrees % 2
+    term = math.cos(angle) if odd else 1.0
+    total = 0.0
+    for power in range(odd, degrees - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    total *= math.sin(angle)
+    return (angle + total) * 2 / math.pi if odd else total
+
+
+@functools.lru_cache(maxsize=256)
+def student_quantile(level: float, degrees: int) -> float:
+    """The t for which P(|T| < t) = level."""
+    if degrees > 1000:
+        z = NormalDist().inv_cdf((1 + level) / 2)
+        return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
+    low, high = 0.0, math.pi / 2
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if _central_probability(middle, degrees) < level else (low, middle)
+        )
+    return math.sqrt(degrees) * math.tan(low)
+
+
+class SignalToNoise(DetailedFloat):
+    """The debiased SNR of one sample's gradient, signal / noise. It can be negative.
+
+    With m the mean of N gradients and S their sample covariance (ddof = 1):
+
+    Attributes:
+        signal: |m|^2 - tr S / N, an unbiased estimate of the true gradient's squared norm.
+        noise: tr S.
+        plugin: the plain ratio |m|^2 / (tr S (N - 1) / N), which is never far below 1 / N.
+        noise_scale: noise / signal, infinite unless the signal is positive.
+        count: N.
+        stderr: the standard error of the SNR.
+    """
+
+    __module__ = "gradvar"  # so that pickles name the public path
+
+    signal: float
+    noise: float
+    plugin: float
+    noise_scale: float
+    count: int
+    stderr: float
+    _degrees: int
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        """The confidence interval for the true SNR. Like the SNR, it is not cut off at zero."""
+        if not isinstance(level, Real) or not 0 < float(level) < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+        margin = student_quantile(float(level), self._degrees) * self.stderr
+        return self - margin, self + margin
+
+    @property
+    def resolved(self) -> bool:
+        """Whether the 95% interval lies above zero."""
+        return self.interval()[0] > 0
+
+
+def from_fields(fields: Sequence[float], count: int) -> SignalToNoise:
+    """From the fields of a gradvar_snr."""
+    snr, signal, noise, plugin, noise_scale, stderr, degrees = fields
+    return SignalToNoise(
+        snr,
+        signal=signal,
+        noise=noise,
+        plugin=plugin,
+        noise_scale=noise_scale,
+        count=count,
+        stderr=stderr,
+        _degrees=int(degrees),
+    )
+
+
+def snr_from_totals(count: int, squared_mean: float, deviations: float) -> SignalToNoise:
+    """From |m|^2 and the sum of |g - m|^2. Its standard error is an upper bound."""
+    return from_fields(_native.snr_from_totals(count, squared_mean, deviations), count)

@@ -1,0 +1,15 @@
+"""Squared norms of per-sample gradients."""
+
+from typing import Any
+
+from gradvar._backend import _native
+from gradvar._core import Tree
+
+
+def squared_norms(grads: Any) -> Any:
+    """Each sample's squared norm over the whole tree: (N,), in float64."""
+    tree = Tree(grads)
+    device, result = tree.first._result(tree.first.shape[:1], "float64")
+    for index, leaf in enumerate(tree.leaves.values()):
+        _native.squared_norms(device, leaf._terms, index > 0, result.tensor)
+    return result.finish()
