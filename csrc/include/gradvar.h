@@ -76,7 +76,7 @@ typedef struct gradvar_tensor {
   int64_t strides[GRADVAR_MAX_DIMS];
 } gradvar_tensor;
 
-/* Axis 0 of every tensor counts the N samples.
+/* Axis 0 of every tensor counts the N samples, unless they are ragged; see gradvar_term.
  *
  *   kind       inputs                 grad_outputs             one sample's gradient
  *   ARRAY      unused                 (N, ...), the gradients  (...)
@@ -110,6 +110,12 @@ typedef struct gradvar_term {
   int64_t num_embeddings;
   int64_t padding_idx; /* the row that gets no gradient, if has_padding_idx is not 0 */
   int32_t has_padding_idx;
+
+  /* Ragged samples, unless sample_ids.ndim is 0. Axis 0 of the other tensors then counts rows, and
+   * row r belongs to sample sample_ids[r], in any order. A sample without rows has a zero gradient.
+   * An id out of range is an error on the CPU, and gives NaN on a GPU. */
+  gradvar_tensor sample_ids; /* one axis of integers */
+  int64_t num_samples;
 } gradvar_term;
 
 /* These two write dense, row-major gradients of `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64, and

@@ -23,14 +23,15 @@ gradvar_tensor described(const Tensor& tensor) {
 
 struct Term {
   gradvar_term view;
-  py::object inputs, grad_outputs;  // kept alive
+  py::object inputs, grad_outputs, sample_ids;  // kept alive
 };
 
 using Triple = std::array<int64_t, 3>;
 
 Term make_term(int kind, const py::object& inputs, const py::object& grad_outputs,
                uint32_t parameter_axes, const std::optional<std::array<Triple, 4>>& window,
-               int64_t groups, int64_t num_embeddings, std::optional<int64_t> padding_idx) {
+               int64_t groups, int64_t num_embeddings, std::optional<int64_t> padding_idx,
+               const py::object& sample_ids, int64_t num_samples) {
   gradvar_term view{};
   view.size = sizeof view;
   view.kind = kind;
@@ -44,7 +45,9 @@ Term make_term(int kind, const py::object& inputs, const py::object& grad_output
   view.num_embeddings = num_embeddings;
   view.padding_idx = padding_idx.value_or(0);
   view.has_padding_idx = padding_idx.has_value();
-  return {view, inputs, grad_outputs};
+  if (!sample_ids.is_none()) view.sample_ids = described(sample_ids.cast<const Tensor&>());
+  view.num_samples = num_samples;
+  return {view, inputs, grad_outputs, sample_ids};
 }
 
 struct Terms {
@@ -75,7 +78,8 @@ void bind_terms(py::module_& module) {
   py::class_<Term>(module, "Term")
       .def(py::init(&make_term), py::arg("kind"), py::arg("inputs"), py::arg("grad_outputs"),
            py::arg("parameter_axes") = 0, py::arg("window") = py::none(), py::arg("groups") = 1,
-           py::arg("num_embeddings") = 0, py::arg("padding_idx") = py::none())
+           py::arg("num_embeddings") = 0, py::arg("padding_idx") = py::none(),
+           py::arg("sample_ids") = py::none(), py::arg("num_samples") = 0)
       .def("scaled", [](Term term, double factor) {
         term.view.factor *= factor;
         return term;

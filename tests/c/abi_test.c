@@ -50,7 +50,7 @@ static gradvar_tensor filled(int ndim, const int64_t* shape) {
 
 /* Every statistic must agree with the materialized gradients. */
 static void check_statistics(const gradvar_term* term, int64_t size) {
-  const int64_t count = term->grad_outputs.shape[0];
+  const int64_t count = term->sample_ids.ndim ? term->num_samples : term->grad_outputs.shape[0];
   float *all = malloc(4 * count * size), *sum = malloc(4 * size);
   double *norms = malloc(8 * count), noise = 0, last_norm = 0, total = 0;
   gradvar_moments moments = {sizeof moments,
@@ -130,6 +130,25 @@ static void test_layers(void) {
   for (int i = 0; i < 54; ++i) ((int32_t*)table.inputs.data)[i] = rand() % 5;
   table.grad_outputs = filled(3, (int64_t[]){6, 9, 19});
   check_statistics(&table, 5 * 19);
+
+  /* Ragged, with no rows for samples 1 and 3. */
+  int32_t owners[] = {4, 0, 2, 4, 4, 0};
+  gradvar_term* ragged[] = {&term, &conv, &table};
+  const int64_t sizes[] = {71 * 83, 10 * 3 * 6, 5 * 19};
+  term.kind = GRADVAR_DENSE;
+  term.inputs = filled(2, (int64_t[]){6, 83});
+  term.grad_outputs = filled(2, (int64_t[]){6, 71});
+  conv.inputs = filled(4, (int64_t[]){6, 6, 5, 8});
+  conv.grad_outputs = filled(4, (int64_t[]){6, 10, 5, 4});
+  table.inputs = filled(1, (int64_t[]){6});
+  table.inputs.dtype = GRADVAR_INT32;
+  memcpy(table.inputs.data, owners, sizeof owners);
+  table.grad_outputs = filled(2, (int64_t[]){6, 19});
+  for (int i = 0; i < 3; ++i) {
+    ragged[i]->sample_ids = (gradvar_tensor){owners, GRADVAR_INT32, 1, {6}, {4}};
+    ragged[i]->num_samples = 5;
+    check_statistics(ragged[i], sizes[i]);
+  }
 }
 
 static int cancel(void* user, double fraction) { return user == NULL && fraction >= 0; }
@@ -263,6 +282,11 @@ static void test_refusals(void) {
   BAD_TERM(term.inputs.shape[1] = INT64_MAX, "overflows");
   BAD_TERM(term.inputs.strides[0] = INT64_MIN, "stride");
   BAD_TERM(term.inputs.strides[0] = INT64_MAX, "overflows");
+  BAD_TERM(term.sample_ids = column, "sample_ids must hold int32");
+  BAD_TERM((term.sample_ids = (gradvar_tensor){samples, GRADVAR_INT32, 1, {1}, {4}}),
+           "each of the 2");
+  BAD_TERM((term.sample_ids = (gradvar_tensor){samples, GRADVAR_INT32, 1, {2}, {4}}),
+           "num_samples is 0");
   BAD_TERM(term.groups = 0, "groups");
   BAD_TERM(term.stride[0] = 0, "stride");
   BAD_TERM(term.kernel_size[0] = INT64_MAX, "overflows");

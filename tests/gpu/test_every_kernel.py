@@ -47,6 +47,7 @@ def layers(backend, dtype):
         return backend.put(normal(dtype, *shape))
 
     tokens = backend.put(np.arange(15).reshape(3, 5) * 7 % 11)
+    ragged = {"sample_ids": backend.put(np.array([2, 0, 2, 4, 2])), "num_samples": 5}
     table = per_sample.embedding(tokens, given(3, 5, 9), 11)
     tied = per_sample.embedding(tokens, given(3, 5, 70), 99) + per_sample.dense(
         given(3, 2, 70), given(3, 2, 99)
@@ -59,6 +60,7 @@ def layers(backend, dtype):
         per_sample.dense(given(2, 37, 132), given(2, 37, 136)).materialize(),
         per_sample.bias(given(1, 1100)).materialize(),
         tied.squared_norms(),
+        *everything(per_sample.dense(given(5, 70), given(5, 90), **ragged)),
     ]
 
 

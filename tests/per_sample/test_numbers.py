@@ -200,8 +200,7 @@ def test_an_index_that_goes_bad_later_writes_nothing_out_of_bounds(backend, uses
     indices = gradvar._backend.arrays.describe(
         backend.put(np.array([[1, 2], [10**6, 0]])), "indices"
     )
-    delta = gradvar._backend.arrays.describe(backend.put(np.ones((2, 2, 300))), "delta")
-    built = per_sample._trusted_embedding(indices, delta, 500, None)
+    built = per_sample.embedding(indices, backend.put(np.ones((2, 2, 300))), 500)
     built = built + built if uses == 2 else built
     for result in (built.materialize, built.sum, built.squared_norms):
         if backend.device == "cpu":

@@ -30,6 +30,7 @@ GRADVAR_PER_ISA(template <class T>
                 void square_samples(const per_sample::SquareFactor& job, i64 first, i64 end))
 GRADVAR_PER_ISA(template <class T>
                 void merge_rank_one_rows(const per_sample::MergeRankOne& job, i64 first, i64 end))
+GRADVAR_PER_ISA(void norms_of_pairs(const per_sample::PairNorms& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void norms_of_runs(const per_sample::RunNorms& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void merge_table_rows(const per_sample::MergeRuns& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void add_to_groups(const per_sample::GroupTokens& job, i64 first, i64 end))

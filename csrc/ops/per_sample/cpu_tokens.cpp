@@ -13,12 +13,12 @@ constexpr i64 kRun = 1024;
 i64 sum_run(const Tokens& tokens, i64 start, Range columns, double* sums) {
   const View& rows = tokens.lookup.rows;
   const u64 first = tokens.keys[start];
-  const i64 sample = sample_of(tokens, first);
-  read_features(rows, sample, position_of(tokens, first), columns, sums);
+  read_features(rows, piece_of(tokens, first), position_of(tokens, first), columns, sums);
   i64 at = start + 1;
   for (; at < tokens.count && same_run(tokens, first, tokens.keys[at]); ++at) {
     alignas(64) double values[kRun];
-    read_features(rows, sample, position_of(tokens, tokens.keys[at]), columns, values);
+    read_features(rows, piece_of(tokens, tokens.keys[at]), position_of(tokens, tokens.keys[at]),
+                  columns, values);
     for (i64 c = 0; c < columns.count; ++c) sums[c] += values[c];
   }
   if (const double factor = tokens.lookup.factor; factor != 1) {
@@ -49,7 +49,7 @@ void merge_table_rows(const MergeRuns& shared_job, i64 first, i64 end) {
   const MergeRuns job = shared_job;  // so that the compiler knows that stores cannot change it
   const Tokens& tokens = job.tokens;
   const i64 width = tokens.lookup.rows.features.length;
-  for (i64 row = first, start = first_of_row(tokens, first); row < end; ++row) {
+  for (i64 row = first, start = first_from(tokens.keys, tokens.count, first); row < end; ++row) {
     const auto in_row = [&](i64 at) { return at < tokens.count && row_of(tokens.keys[at]) == row; };
     if (!in_row(start)) {
       for (i64 c = 0; c < width; ++c) merge(job.state, row * width + c, job.samples, 0, 0);
@@ -84,21 +84,21 @@ void add_to_groups(const GroupTokens& job, i64 first, i64 end) {
   const double factor = lookup.factor;
   for (i64 member = first; member < end; ++member) {
     double* sums = job.groups.sums + (job.groups.sample + member) % kGroups * job.groups.buckets;
-    for (i64 sample = member; sample < job.samples; sample += kGroups) {
+    for_pieces(lookup.pieces, by_group(job), member, [&](i64 piece, double) {
       for (i64 position = 0; position < lookup.rows.positions.length; ++position) {
-        const i64 index = index_at(lookup.indices, sample, position);
+        const i64 index = index_at(lookup.indices, piece, position);
         if (index == lookup.skipped_row) continue;
         for (i64 column = 0, count; column < width; column += count) {
           const i64 parameter = job.groups.parameter + index * width + column,
                     bucket = parameter % kBuckets;
           count = lesser(lesser(kRun, width - column), kBuckets - bucket);
           alignas(64) double values[kRun];
-          read_features(lookup.rows, sample, position, {column, count}, values);
+          read_features(lookup.rows, piece, position, {column, count}, values);
           for (i64 c = 0; c < count; ++c)
             sums[bucket + c] += reduce::sign_of(parameter + c) * factor * values[c];
         }
       }
-    }
+    });
   }
 }
 

@@ -7,6 +7,42 @@
 
 namespace gradvar::per_sample {
 
+// Adjacent lanes read adjacent features, and every lane gets the sum.
+GRADVAR_DEVICE double inner_product(const View& view, const product::Pieces& pieces, i64 first,
+                                    int i, int j) {
+  const int length = static_cast<int>(view.positions.length);
+  const char* a = address_of(view, piece_at(pieces, first + i / length), i % length, 0);
+  const char* b = address_of(view, piece_at(pieces, first + j / length), j % length, 0);
+  double sum = 0;
+  for (i64 feature = threadIdx.x % kWarp; feature < view.features.length; feature += kWarp) {
+    const i64 offset = offset_of(view.features, feature);
+    sum += read_as<double>(a + offset, view.dtype) * read_as<double>(b + offset, view.dtype);
+  }
+  return warp_sum(sum) * weight_at(pieces, first + i / length);
+}
+
+// A block takes a sample, and each of its warps a pair of positions at a time.
+GRADVAR_DEVICE void pair_norms(const PairNorms& job) {
+  auto& shared = GRADVAR_SHARED(PairShared);
+  for (i64 sample = blockIdx.x; sample < job.samples; sample += gridDim.x) {
+    const i64 first = first_slot(job.pieces, sample);
+    const i64 depth = depth_of(job.pieces, sample, job.left.positions.length);
+    double norm = 0, scale = depth <= kMostPaired ? 0 : infinity();
+    for (int i = 0; i < depth && depth <= kMostPaired; ++i) {
+      for (int j = threadIdx.x / kWarp; j <= i; j += kPairThreads / kWarp) {
+        const double left = inner_product(job.left, job.pieces, first, i, j);
+        const double pair =
+            (i == j ? 1 : 2) * left * inner_product(job.right, job.pieces, first, i, j);
+        if (threadIdx.x % kWarp == 0) norm += pair, scale += magnitude(pair);
+      }
+    }
+    norm = block_sum(norm, shared.scratch);
+    scale = block_sum(scale, shared.scratch);
+    if (threadIdx.x == 0) put_pairs(job, sample, norm, scale);
+  }
+}
+
+GRADVAR_KERNEL(per_sample_pair_norms, PairNorms, kPairThreads, 4, pair_norms)
 GRADVAR_FOR_EACH(per_sample_put_norms, PutNorms)
 GRADVAR_FOR_EACH(per_sample_lookup_gram, LookupGram)
 GRADVAR_REDUCE_EACH(per_sample_gram_product, GramProduct)
@@ -16,8 +52,11 @@ GRADVAR_FOR_EACH(per_sample_check_batch, CheckBatch)
 GRADVAR_FOR_EACH(per_sample_square_factor, SquareFactor)
 GRADVAR_FOR_EACH(per_sample_merge_rank_one, MergeRankOne)
 
-GRADVAR_FOR_EACH(per_sample_make_keys, MakeKeys)
 GRADVAR_FOR_EACH(per_sample_sort_round, SortRound)
+GRADVAR_FOR_EACH(per_sample_key_pieces, KeyPieces)
+GRADVAR_FOR_EACH(per_sample_find_starts, FindStarts)
+
+GRADVAR_FOR_EACH(per_sample_make_keys, MakeKeys)
 GRADVAR_REDUCE_EACH(per_sample_run_norms, RunNorms)
 GRADVAR_FOR_EACH(per_sample_merge_runs, MergeRuns)
 GRADVAR_FOR_EACH(per_sample_group_tokens, GroupTokens)

@@ -75,6 +75,28 @@ GRADVAR_INLINE void finish(const GramProduct& job, i64 sample, const Totals& tot
   job.scales[sample] = (job.accumulate ? job.scales[sample] : 0) + scale;
 }
 
+// The same for one ragged product, in float64 and with no Gram matrix in memory. A sample with more
+// than kMostPaired positions gets an infinite scale, and so is formed instead.
+constexpr i64 kMostPaired = 64;
+constexpr int kPairThreads = 128;
+
+struct PairNorms {
+  View left, right;
+  product::Pieces pieces;
+  double factor;
+  i64 samples;
+  double *norms, *scales;
+};
+
+GRADVAR_INLINE void put_pairs(const PairNorms& job, i64 sample, double norm, double scale) {
+  job.norms[sample] = job.factor * job.factor * norm;
+  job.scales[sample] = job.factor * job.factor * scale;
+}
+
+struct PairShared {
+  double scratch[kPairThreads / 32];
+};
+
 // Asks for the gradients to be formed after all where a norm has cancelled or left the range.
 struct CheckNorms : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_check_norms";

@@ -94,6 +94,36 @@ void norms_by_grams(Call& call, const Gradients& gradients, double* norms, bool 
   });
 }
 
+void norms_by_pairs(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
+  const Call::Scope scope(call);
+  const Term& term = gradients.terms[0];
+  const i64 samples = gradients.samples;
+  const PairNorms job{term.left,
+                      term.right,
+                      term.pieces,
+                      term.factor,
+                      samples,
+                      call.reserve<double>(samples),
+                      call.reserve<double>(samples)};
+  int* redo = call.reserve<int>(1);
+  if (call.on_gpu()) {
+    call.launch({PerSampleJob::kSource, "per_sample_pair_norms", kPairThreads, sizeof(PairShared)},
+                grid_for(call, samples), job);
+  } else {
+    const i64 work = static_cast<i64>(1 + term.mean_depth() * (term.rows + term.columns));
+    for_rows(call, job, samples, work, GRADVAR_DISPATCH(norms_of_pairs));
+  }
+  // In small slices, so that one long sample has few others formed with it.
+  const i64 at_once = Chunk(call, gradients, 2, sizeof(double)).samples;
+  for_slices(gradients, at_once, [&](const Gradients& slice, i64 first) {
+    double* own_norms = advanced(job.norms, first);
+    reduce_each(call, CheckNorms{{}, own_norms, advanced(job.scales, first), redo}, 1,
+                slice.samples);
+    norms_by_forming<double>(call, slice, own_norms, false, redo);
+  });
+  for_each(call, PutNorms{{}, job.norms, nullptr, norms, accumulate}, samples);
+}
+
 void rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   const Call::Scope scope(call);
   const i64 samples = std::min(gradients.samples, chunk_bytes(call) / 16);
@@ -111,12 +141,19 @@ void rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool 
 // Costs are in multiply-adds of a product; the constants are what the other steps cost in those.
 bool prefers_grams(const Call& call, const Gradients& gradients) {
   constexpr double kPassThroughMemory = 12, kTranspose = 12, kGather = 60, kGramEntry = 80;
+  constexpr double kPairedFeature = 6;
   if (longest(gradients) > chunk_bytes(call) / longest(gradients)) return false;
   const double rows = gradients.rows, columns = gradients.columns;
   double forming = kPassThroughMemory * rows * columns, grams = 0;
   for (size_t i = 0; i < gradients.terms.size(); ++i) {
     const Term& a = gradients.terms[i];
     if (a.kind == Kind::kElementwise || a.group_rows != gradients.rows) return false;
+    if (is_ragged(a.pieces)) {
+      const double depth = a.mean_depth();
+      return gradients.only(Kind::kProduct) && !a.right.windowed && 3 * depth <= kMostPaired &&
+             kPairedFeature * depth * (depth + 1) * (rows + columns + kGramEntry) <
+                 forming + depth * rows * columns;
+    }
     if (a.kind == Kind::kProduct) forming += a.positions() * rows * columns;
     for (size_t j = 0; j <= i && grams < 1e30; ++j) {
       const Term& b = gradients.terms[j];
@@ -139,8 +176,9 @@ void squared_norms(Call& call, const Gradients& gradients, double* norms, bool a
   } else if (gradients.only(Kind::kLookup)) {
     token_norms(call, gradients, norms, accumulate);
   } else if (prefers_grams(call, gradients)) {
-    (gradients.is_double ? norms_by_grams<double> : norms_by_grams<float>)(call, gradients, norms,
-                                                                           accumulate);
+    const auto by_grams = gradients.is_double ? norms_by_grams<double> : norms_by_grams<float>;
+    (is_ragged(gradients.terms[0].pieces) ? norms_by_pairs : by_grams)(call, gradients, norms,
+                                                                       accumulate);
   } else {
     const bool wide = gradients.is_double || !gradients.has_product();
     (wide ? norms_by_forming<double> : norms_by_forming<float>)(call, gradients, norms, accumulate,

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
+#include "ops/per_sample/steps.h"
 #include "primitives/product/steps.h"
 
 namespace gradvar::per_sample {
@@ -186,6 +188,42 @@ Term checked_term(const Call& call, const gradvar_term& term) {
   fail(GRADVAR_INVALID_ARGUMENT, "a term's kind is %d; use a constant of gradvar.h", term.kind);
 }
 
+// A term of this release, from one that may end before `sample_ids`.
+gradvar_term widened(const gradvar_term* given, size_t array_size) {
+  const bool known =
+      array_size == sizeof *given || array_size == offsetof(gradvar_term, sample_ids);
+  GRADVAR_REQUIRE(known && given->size == array_size,
+                  "terms->size is %zu; set it to its sizeof, %zu", given->size, sizeof *given);
+  gradvar_term term{};
+  std::memcpy(&term, given, array_size);
+  return term;
+}
+
+product::Pieces checked_pieces(Call& call, const gradvar_term& term) {
+  const gradvar_tensor& ids = term.sample_ids;
+  const i64 pieces = term.grad_outputs.shape[0], samples = term.num_samples;
+  call.check_tensor(ids, "sample_ids", 1, true);
+  GRADVAR_REQUIRE(
+      ids.ndim == 1 && ids.shape[0] == pieces,
+      "sample_ids has shape %s; it needs one entry for each of the %lld rows of grad_outputs",
+      shape_text(ids).c_str(), pieces);
+  GRADVAR_REQUIRE(samples >= (pieces > 0) && samples < 1LL << 31,
+                  "num_samples is %lld; it must be from 1 to 2^31 - 1", samples);
+  // A token's key has 31 bits for its row and its position together.
+  const i64 per_piece =
+      term.kind == GRADVAR_EMBEDDING ? view_of(term.inputs, 0).positions.length : 1;
+  GRADVAR_REQUIRE(pieces * per_piece < 1LL << 31,
+                  "ragged samples have more than 2^31 - 1 rows or indices; split the batch");
+  const View view = view_of(ids, 0);
+  for (i64 piece = 0; call.ready() && !call.on_gpu() && piece < pieces; ++piece) {
+    const i64 sample = index_at(view, piece, 0);
+    GRADVAR_REQUIRE(sample >= 0 && sample < samples,
+                    "sample_ids holds %lld; with num_samples=%lld each must be from 0 to %lld",
+                    sample, samples, samples - 1);
+  }
+  return sorted_pieces(call, view, pieces, samples);
+}
+
 }  // namespace
 
 void check_samples(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
@@ -196,19 +234,25 @@ void check_samples(const Call& call, const gradvar_tensor& tensor, const char* n
                   shape_text(tensor).c_str());
 }
 
-Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count) {
+const gradvar_term* term_at(const gradvar_term* terms, i64 count) {
+  return reinterpret_cast<const gradvar_term*>(reinterpret_cast<const char*>(terms) +
+                                               count * terms->size);
+}
+
+Gradients checked_gradients(Call& call, const gradvar_term* terms, int count) {
   GRADVAR_REQUIRE(count >= 1 && count <= kMaxTerms, "term_count is %d; it must be from 1 to %d",
                   count, kMaxTerms);
   checked_pointer(terms, "terms");
   Gradients all{{}, 0, 0, 1, false};
   bool is_matrix = false;
   for (int i = 0; i < count; ++i) {
-    const gradvar_term& given = checked_struct(terms + i, "terms");
+    const gradvar_term given = widened(term_at(terms, i), terms->size);
     Term term = checked_term(call, given);
     GRADVAR_REQUIRE(std::isfinite(given.factor), "a term's factor is %g; it must be finite",
                     given.factor);
     if (given.factor != 0) term.factor = given.factor;
-    const i64 samples = given.grad_outputs.shape[0];
+    const i64 samples = given.sample_ids.ndim ? given.num_samples : given.grad_outputs.shape[0];
+    if (given.sample_ids.ndim) term.pieces = checked_pieces(call, given);
     const i64 parameters = checked_product(term.rows, term.columns, "a gradient");
     checked_product(parameters, samples, "the per-sample gradients");
     const bool both_matrices = is_matrix && term.kind != Kind::kElementwise;
@@ -230,8 +274,12 @@ Gradients Gradients::slice(i64 first, i64 count) const {
   Gradients part = *this;
   part.samples = count;
   for (Term& term : part.terms) {
-    term.left = from_sample(term.left, first);
-    term.right = from_sample(term.right, first);
+    if (is_ragged(term.pieces)) {
+      term.pieces.starts = advanced(term.pieces.starts, first);
+    } else {
+      term.left = from_sample(term.left, first);
+      term.right = from_sample(term.right, first);
+    }
   }
   return part;
 }
@@ -243,12 +291,14 @@ bool Gradients::has_product() const {
 
 const Term* Gradients::stored() const {
   const Term* term = only(Kind::kElementwise);
-  return term && term->positions() == 1 && !term->right.data ? term : nullptr;
+  return term && !is_ragged(term->pieces) && term->positions() == 1 && !term->right.data ? term
+                                                                                         : nullptr;
 }
 
 const Term* Gradients::rank_one() const {
   const Term* term = only(Kind::kProduct);
-  return term && term->positions() == 1 && term->group_rows == rows && !term->right.windowed
+  return term && !is_ragged(term->pieces) && term->positions() == 1 && term->group_rows == rows &&
+                 !term->right.windowed
              ? term
              : nullptr;
 }
@@ -257,10 +307,11 @@ template <class T>
 void form_into(Call& call, const Gradients& gradients, product::Target target) {
   for (const Term& term : gradients.terms) {
     if (term.kind == Kind::kProduct) {
-      product::run<T>(
-          call, product::Product{term.left, term.right, term.factor, term.group_rows, target});
+      product::run<T>(call, product::Product{term.left, term.right, term.factor, term.group_rows,
+                                             target, false, term.pieces});
     } else if (term.kind == Kind::kElementwise) {
-      product::run<T>(call, product::Elementwise{term.left, term.right, term.factor, target, 1});
+      product::run<T>(
+          call, product::Elementwise{term.left, term.right, term.factor, target, 1, term.pieces});
     } else {
       product::run<T>(call, product::Scatter{term.lookup(), target, 1});
     }

@@ -17,9 +17,11 @@ struct Term {
   View left, right;
   double factor;
   i64 rows, columns, group_rows, skipped_row;
+  product::Pieces pieces = {};
 
-  i64 positions() const { return left.positions.length; }
-  product::Lookup lookup() const { return {left, right, factor, rows, skipped_row}; }
+  i64 positions() const { return left.positions.length; }  // of one piece
+  double mean_depth() const { return pieces.per_sample * positions(); }
+  product::Lookup lookup() const { return {left, right, factor, rows, skipped_row, pieces}; }
 };
 
 struct Gradients {
@@ -48,7 +50,11 @@ struct Gradients {
 void check_samples(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
                    bool integers = false);
 
-Gradients checked_gradients(const Call& call, const gradvar_term* terms, int count);
+// The term after `count` of them, in an array that may come from an earlier release's header.
+const gradvar_term* term_at(const gradvar_term* terms, i64 count);
+
+// Also sorts the pieces of ragged terms, into workspace that stays reserved.
+Gradients checked_gradients(Call& call, const gradvar_term* terms, int count);
 
 // Writes the sum of the terms to the target.
 template <class T>

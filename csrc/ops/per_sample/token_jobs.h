@@ -1,19 +1,17 @@
 // Norms and moments of an embedding that is used once, whose gradients are mostly zero.
 #pragma once
 
-#include "ops/per_sample/params.h"
+#include "ops/per_sample/sort_jobs.h"
 
 namespace gradvar::per_sample {
 
-// A token's key is (row << 32) | (sample * positions + position). Sorted, the keys bring together
+// A token's key is (row << 32) | (slot * positions + position). Sorted, the keys bring together
 // the tokens that add up to one row of one sample's gradient: a "run".
 struct Tokens {
   product::Lookup lookup;
   i64 count;
   u64* keys;
 };
-
-constexpr u64 kNoToken = ~0ULL;  // padding, which sorts last
 
 struct MakeKeys : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_make_keys";
@@ -23,9 +21,10 @@ struct MakeKeys : PerSampleJob {
 GRADVAR_INLINE void apply(const MakeKeys& job, i64 token) {
   const product::Lookup& lookup = job.tokens.lookup;
   const i64 length = lookup.indices.positions.length;
-  u64 key = kNoToken;
+  u64 key = kNoKey;
   if (token < job.tokens.count) {
-    const i64 index = index_at(lookup.indices, token / length, token % length);
+    const i64 index =
+        index_at(lookup.indices, piece_at(lookup.pieces, token / length), token % length);
     // An index out of range goes to row 0, where run_sum turns it into NaN.
     const u64 row = in_range(lookup, index) ? index : 0;
     if (index != lookup.skipped_row || !in_range(lookup, index)) key = row << 32 | token;
@@ -33,26 +32,19 @@ GRADVAR_INLINE void apply(const MakeKeys& job, i64 token) {
   job.tokens.keys[token] = key;
 }
 
-// One round of a bitonic sort. An item is a pair.
-struct SortRound : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_sort_round";
-  u64* keys;
-  i64 block, distance;
-};
-
-GRADVAR_INLINE void apply(const SortRound& job, i64 item) {
-  const i64 low = 2 * item - (item & (job.distance - 1)), high = low + job.distance;
-  const u64 a = job.keys[low], b = job.keys[high];
-  if ((a > b) == ((low & job.block) == 0)) {
-    job.keys[low] = b;
-    job.keys[high] = a;
-  }
-}
-
 GRADVAR_INLINE i64 row_of(u64 key) { return static_cast<i64>(key >> 32); }
 
-GRADVAR_INLINE i64 sample_of(const Tokens& tokens, u64 key) {
+GRADVAR_INLINE i64 slot_of(const Tokens& tokens, u64 key) {
   return static_cast<unsigned>(key) / static_cast<unsigned>(tokens.lookup.indices.positions.length);
+}
+
+GRADVAR_INLINE i64 piece_of(const Tokens& tokens, u64 key) {
+  return piece_at(tokens.lookup.pieces, slot_of(tokens, key));
+}
+
+GRADVAR_INLINE i64 sample_of(const Tokens& tokens, u64 key) {
+  const u64* owners = tokens.lookup.pieces.keys;
+  return owners ? static_cast<i64>(owners[slot_of(tokens, key)] >> 32) : slot_of(tokens, key);
 }
 
 GRADVAR_INLINE i64 position_of(const Tokens& tokens, u64 key) {
@@ -63,36 +55,23 @@ GRADVAR_INLINE bool same_run(const Tokens& tokens, u64 a, u64 b) {
   return row_of(a) == row_of(b) && sample_of(tokens, a) == sample_of(tokens, b);
 }
 
-// The first sorted token of this row or a later one.
-GRADVAR_INLINE i64 first_of_row(const Tokens& tokens, i64 row) {
-  i64 low = 0;
-  for (i64 high = tokens.count; low < high;) {
-    const i64 middle = (low + high) / 2;
-    if (row_of(tokens.keys[middle]) < row) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
-}
-
 // One column of the gradient of the run that starts at `at`, which is moved past the run.
 GRADVAR_INLINE double run_sum(const Tokens& tokens, i64& at, i64 column) {
   const product::Lookup& lookup = tokens.lookup;
   const u64 first = tokens.keys[at];
-  const i64 sample = sample_of(tokens, first);
   double sum = 0;
   for (; at < tokens.count && same_run(tokens, first, tokens.keys[at]); ++at) {
+    const i64 slot = slot_of(tokens, tokens.keys[at]), piece = piece_at(lookup.pieces, slot);
     const i64 position = position_of(tokens, tokens.keys[at]);
-    const bool valid = row_of(first) > 0 || index_at(lookup.indices, sample, position) == 0;
-    sum += valid ? value_at(lookup.rows, sample, position, column) : not_a_number();
+    const bool valid = row_of(first) > 0 || index_at(lookup.indices, piece, position) == 0;
+    sum += valid ? weight_at(lookup.pieces, slot) * value_at(lookup.rows, piece, position, column)
+                 : not_a_number();
   }
   return rounded(lookup.factor * sum);
 }
 
 GRADVAR_INLINE bool starts_run(const Tokens& tokens, i64 at) {
-  return tokens.keys[at] != kNoToken &&
+  return tokens.keys[at] != kNoKey &&
          (at == 0 || !same_run(tokens, tokens.keys[at - 1], tokens.keys[at]));
 }
 
@@ -136,8 +115,8 @@ GRADVAR_INLINE void apply(const MergeRuns& job, i64 item) {
   const Tokens& tokens = job.tokens;
   const i64 width = tokens.lookup.rows.features.length, row = item / width;
   double present = 0, shift = 0, sum = 0, squares = 0;
-  for (i64 at = first_of_row(tokens, row); at < tokens.count && row_of(tokens.keys[at]) == row;
-       ++present) {
+  for (i64 at = first_from(tokens.keys, tokens.count, row);
+       at < tokens.count && row_of(tokens.keys[at]) == row; ++present) {
     const double value = run_sum(tokens, at, item % width);
     if (present == 0) shift = value;
     sum += value - shift;
@@ -155,22 +134,26 @@ struct GroupTokens : PerSampleJob {
   reduce::Groups groups;
 };
 
+GRADVAR_INLINE product::Target by_group(const GroupTokens& job) {
+  return {job.samples, reduce::kGroups, nullptr, {}, nullptr, false, nullptr};
+}
+
 GRADVAR_INLINE void apply(const GroupTokens& job, i64 item) {
   const product::Lookup& lookup = job.lookup;
   const i64 first = item / job.owners, width = lookup.rows.features.length;
   double* sums =
       job.groups.sums + (job.groups.sample + first) % reduce::kGroups * job.groups.buckets;
-  for (i64 sample = first; sample < job.samples; sample += reduce::kGroups) {
+  for_pieces(lookup.pieces, by_group(job), first, [&](i64 piece, double) {
     for (i64 position = 0; position < lookup.rows.positions.length; ++position) {
-      const i64 index = index_at(lookup.indices, sample, position);
+      const i64 index = index_at(lookup.indices, piece, position);
       if (index == lookup.skipped_row || !in_range(lookup, index)) continue;
       const i64 start = job.groups.parameter + index * width;
       for (i64 c = (item - start) & (job.owners - 1); c < width; c += job.owners) {
         sums[(start + c) % reduce::kBuckets] +=
-            reduce::sign_of(start + c) * lookup.factor * value_at(lookup.rows, sample, position, c);
+            reduce::sign_of(start + c) * lookup.factor * value_at(lookup.rows, piece, position, c);
       }
     }
-  }
+  });
 }
 
 }  // namespace gradvar::per_sample

@@ -9,26 +9,20 @@
 namespace gradvar::per_sample {
 namespace {
 
+// Only the device knows where a ragged sample's tokens lie, so those go in one round.
 i64 samples_per_round(const Call& call, const Gradients& gradients) {
-  return std::max(1LL, chunk_bytes(call) / 16 / gradients.terms[0].positions());
+  const Term& term = gradients.terms[0];
+  return is_ragged(term.pieces) ? gradients.samples
+                                : std::max(1LL, chunk_bytes(call) / 16 / term.positions());
 }
 
 Tokens sorted_tokens(Call& call, const Gradients& gradients) {
   const Term& term = gradients.terms[0];
-  const i64 count = gradients.samples * term.positions();
-  i64 padded = call.on_gpu() ? 1 : count;
-  while (padded < count) padded *= 2;
+  const i64 pieces = is_ragged(term.pieces) ? term.pieces.ragged_count : gradients.samples;
+  const i64 count = pieces * term.positions(), padded = sortable_count(call, count);
   const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded)};
   for_each(call, MakeKeys{{}, tokens}, padded);
-  if (call.on_gpu()) {
-    for (i64 block = 2; block <= padded; block *= 2) {
-      for (i64 distance = block / 2; distance > 0; distance /= 2) {
-        for_each(call, SortRound{{}, tokens.keys, block, distance}, padded / 2);
-      }
-    }
-  } else if (call.ready()) {
-    std::sort(tokens.keys, tokens.keys + count);
-  }
+  sort_keys(call, tokens.keys, padded);
   return tokens;
 }
 
@@ -42,11 +36,17 @@ void norms_of(Call& call, const Tokens& tokens, i64 samples, double* norms, bool
   } else {
     for_rows(call, job, tokens.count, width, GRADVAR_DISPATCH(norms_of_runs));
   }
-  const View per_token = transposed(dense_rows(job.token_norms, tokens.count / samples));
+  const View per_token =
+      transposed(dense_rows(job.token_norms, tokens.lookup.rows.positions.length));
+  product::Pieces slots = tokens.lookup.pieces;
+  slots.keys = nullptr;  // the tokens' norms are in the order of their slots already
   product::run<double>(
-      call,
-      product::Elementwise{
-          per_token, {}, 1, {samples, samples, nullptr, {0, 1, 1}, norms, accumulate, nullptr}, 1});
+      call, product::Elementwise{per_token,
+                                 {},
+                                 1,
+                                 {samples, samples, nullptr, {0, 1, 1}, norms, accumulate, nullptr},
+                                 1,
+                                 slots});
 }
 
 }  // namespace

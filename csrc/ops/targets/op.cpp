@@ -12,12 +12,12 @@ namespace {
 
 static_assert(sizeof(Estimate) == sizeof(gradvar_estimate));
 
-std::vector<Gradients> checked_parameters(const Call& call, const gradvar_term* terms,
+std::vector<Gradients> checked_parameters(Call& call, const gradvar_term* terms,
                                           const int32_t* term_counts, int count) {
   GRADVAR_REQUIRE(count >= 1, "parameters is %d; it must be at least 1", count);
   checked_pointer(term_counts, "term_counts");
   std::vector<Gradients> parameters;
-  for (int i = 0; i < count; terms += term_counts[i++]) {
+  for (int i = 0; i < count; terms = per_sample::term_at(terms, term_counts[i++])) {
     parameters.push_back(per_sample::checked_gradients(call, terms, term_counts[i]));
     GRADVAR_REQUIRE(parameters[i].samples == parameters[0].samples,
                     "parameter %d has %lld samples, but the first has %lld", i,
@@ -58,7 +58,7 @@ std::vector<const Gradients*> cheaper_by_pairs(const std::vector<Gradients>& par
     double forming = 0;  // for each sample
     for (const per_sample::Term& term : gradients.terms) {
       const bool scatters = term.kind == per_sample::Kind::kLookup;
-      if (!is_in_place(gradients)) forming += size * (kFormedEntry + !scatters * term.positions());
+      if (!is_in_place(gradients)) forming += size * (kFormedEntry + !scatters * term.mean_depth());
     }
     const double depth =
         gradients.rank_one() ? gradients.rows + gradients.columns : size + forming / kStrip;

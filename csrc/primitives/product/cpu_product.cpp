@@ -165,8 +165,9 @@ void product_tile(const Product& job, const Tile& tile, T* scratch) {
 
   // Short samples share a block, and long ones take several.
   const i64 length = job.left.positions.length;
-  for (i64 sample = tile.output; sample < target.samples; sample += target.outputs) {
-    if (const i64 ahead = sample + 3 * target.outputs; length == 1 && ahead < target.samples) {
+  for_pieces(job.pieces, target, tile.output, [&](i64 piece, double weight) {
+    if (const i64 ahead = piece + 3 * target.outputs;
+        length == 1 && !is_ragged(job.pieces) && ahead < target.samples) {
       prefetch_run(job.left, ahead, {tile.first_row, tile.rows});
       prefetch_run(job.right, ahead, {tile.first_feature, tile.columns});
     }
@@ -174,15 +175,15 @@ void product_tile(const Product& job, const Tile& tile, T* scratch) {
       if (panel.depth == kBlockDepth) flush();
       count = lesser(length - first, kBlockDepth - panel.depth);
       T* rows = left + panel.depth * left_stride;
-      read_block(job.left, sample, {first, count}, {tile.first_row, tile.rows}, rows, left_stride);
-      scale_rows(rows, count, left_stride, tile.rows, job.factor * weight_of(target, sample));
+      read_block(job.left, piece, {first, count}, {tile.first_row, tile.rows}, rows, left_stride);
+      scale_rows(rows, count, left_stride, tile.rows, job.factor * weight);
       if (!mirrored) {
-        read_block(job.right, sample, {first, count}, {tile.first_feature, tile.columns},
+        read_block(job.right, piece, {first, count}, {tile.first_feature, tile.columns},
                    right + panel.depth * right_stride, right_stride);
       }
       panel.depth += count;
     }
-  }
+  });
   if (panel.depth == 1 && !panel.accumulate) return outer_block(tile.rows, left, panel);
   flush();
   for (i64 r = kLanes<T>; mirrored && r < tile.rows; ++r) {
@@ -223,7 +224,7 @@ void convolution_tile(const Product& job, const Tile& tile, const Boxes& boxes, 
   }
 
   Panel<T> panel{deltas, stride, 0, sums, stride, stride, false};
-  for (i64 sample = tile.output; sample < target.samples; sample += target.outputs) {
+  for_pieces(job.pieces, target, tile.output, [&](i64 piece, double weight) {
     for (i64 first = 0; first < outputs.length; first += panel.depth) {
       const i64 corner[3] = {first % outputs.size[0], first / outputs.size[0] % outputs.size[1],
                              first / outputs.size[0] / outputs.size[1]};
@@ -231,16 +232,17 @@ void convolution_tile(const Product& job, const Tile& tile, const Boxes& boxes, 
       for (int axis = 0; axis < 3; ++axis) {
         panel.depth *= lesser(boxes.output[axis], outputs.size[axis] - corner[axis]);
       }
-      stage_box(job.right, sample, channels, corner, boxes, image);
-      read_block(job.left, sample, {first, panel.depth}, {tile.first_row, tile.rows}, deltas,
+      stage_box(job.right, piece, channels, corner, boxes, image);
+      read_block(job.left, piece, {first, panel.depth}, {tile.first_row, tile.rows}, deltas,
                  stride);
-      scale_rows(deltas, panel.depth, stride, tile.rows, job.factor * weight_of(target, sample));
+      scale_rows(deltas, panel.depth, stride, tile.rows, job.factor * weight);
       multiply_block(
           tile.columns, [&](i64 c) { return image + taps[c]; }, [&](i64 k) { return positions[k]; },
           panel);
       panel.accumulate = true;
     }
-  }
+  });
+  if (!panel.accumulate) clear(sums, tile.columns * stride);  // no piece belongs to this output
 
   constexpr int kSquare = kLanes<T>;
   clear(sums + tile.columns * stride, (round_up(tile.columns, kSquare) - tile.columns) * stride);

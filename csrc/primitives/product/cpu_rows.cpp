@@ -36,26 +36,25 @@ void elementwise_run(const Elementwise& job, i64 output, i64 first, i64 count) {
   }
   alignas(64) double sums[kRunWidth], summands[kRunWidth + kSlack];
   clear(sums, count);
-  for (i64 sample = output; sample < target.samples; sample += target.outputs) {
-    const double weight = weight_of(target, sample);
+  for_pieces(job.pieces, target, output, [&](i64 piece, double weight) {
     if (runs_along_features(job.left)) {
       for (i64 position = 0; position < length; ++position) {
-        read_summands(job.left, job.right, sample, position, features, summands);
+        read_summands(job.left, job.right, piece, position, features, summands);
         for (i64 i = 0; i < count; ++i) sums[i] += weight * summands[i];
       }
-      continue;
+      return;
     }
     const View left = transposed(job.left), right = transposed(job.right);
     for (i64 i = 0; i < count; ++i) {
       Vector<double> total{};
       for (i64 position = 0; position < length; position += kRunWidth) {
         const Range run{position, lesser(kRunWidth, length - position)};
-        read_summands(left, right, sample, features.first + i, run, summands);
+        read_summands(left, right, piece, features.first + i, run, summands);
         for (i64 k = 0; k < run.count; k += kLanes<double>) total += load(summands + k);
       }
       sums[i] += weight * sum(total);
     }
-  }
+  });
   if (target.accumulate) {
     for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(to[i] + factor * sums[i]);
   } else {
@@ -68,10 +67,10 @@ void scatter_part(const Scatter& job, i64 output, i64 part) {
   const Lookup& lookup = job.lookup;
   const Target& target = job.target;
   const Band& band = target.band;
-  for (i64 sample = output; sample < target.samples; sample += target.outputs) {
-    const double weight = lookup.factor * weight_of(target, sample);
+  for_pieces(lookup.pieces, target, output, [&](i64 piece, double own_weight) {
+    const double weight = lookup.factor * own_weight;
     for (i64 position = 0; position < lookup.rows.positions.length; ++position) {
-      const i64 index = index_at(lookup.indices, sample, position), row = index - band.first_row;
+      const i64 index = index_at(lookup.indices, piece, position), row = index - band.first_row;
       if (index == lookup.skipped_row || row < 0 || row >= band.rows ||
           (row & (job.parts - 1)) != part)
         continue;
@@ -79,11 +78,11 @@ void scatter_part(const Scatter& job, i64 output, i64 part) {
       for (i64 first = 0; first < band.columns; first += kRunWidth) {
         alignas(64) double values[kRunWidth];
         const i64 count = lesser(kRunWidth, band.columns - first);
-        read_features(lookup.rows, sample, position, {first, count}, values);
+        read_features(lookup.rows, piece, position, {first, count}, values);
         for (i64 i = 0; i < count; ++i) to[first + i] += static_cast<T>(weight * values[i]);
       }
     }
-  }
+  });
 }
 
 template void elementwise_run<float>(const Elementwise&, i64, i64, i64);

@@ -48,24 +48,22 @@ GRADVAR_DEVICE void elementwise(const Elementwise& job) {
        first += static_cast<i64>(gridDim.x) * per_block) {
     const i64 item = first + slot, output = item / width;
     const i64 feature = target.band.first_row * target.band.columns + item % width;
-    const i64 depth = output < target.outputs ? samples_of(target, output) * length : 0;
     const char* left_column = job.left.data + offset_of(job.left.features, feature);
     const char* right_column =
         job.right.data ? job.right.data + offset_of(job.right.features, feature) : nullptr;
     double sum = 0;
-    for (i64 k = part, sample = output, position = part; k < depth;) {
+    for (Cursor at{output < target.outputs ? output : target.samples, part};
+         at.sample < target.samples;) {
       const char *lefts[kInFlight] = {}, *rights[kInFlight] = {};
       double weights[kInFlight] = {}, left[kInFlight], right[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i, k += job.parts, position += job.parts) {
-        if (k >= depth) continue;
-        if (position >= length) {
-          sample += position / length * target.outputs;
-          position %= length;
-        }
-        weights[i] = weight_of(target, sample);
-        lefts[i] = left_column + offset_at(job.left, sample, position);
-        if (job.right.data) rights[i] = right_column + offset_at(job.right, sample, position);
+      for (int i = 0; i < kInFlight; ++i, at.position += job.parts) {
+        if (!settle(at, job.pieces, target, length)) continue;
+        const Spot spot = spot_of(at, job.pieces, target, length);
+        weights[i] = spot.weight;
+        lefts[i] = left_column + offset_at(job.left, spot.piece, spot.position);
+        if (job.right.data)
+          rights[i] = right_column + offset_at(job.right, spot.piece, spot.position);
       }
       gather(left, lefts, job.left.dtype);
       if (job.right.data) gather(right, rights, job.right.dtype);
@@ -99,10 +97,10 @@ GRADVAR_DEVICE void scatter(const Scatter& job) {
     const i64 column = item % band.columns, part = item / band.columns % job.parts;
     const i64 output = item / band.columns / job.parts;
     T* to = static_cast<T*>(target.data) + output * band.rows * band.columns + column;
-    for (i64 sample = output; sample < target.samples; sample += target.outputs) {
-      const double weight = lookup.factor * weight_of(target, sample);
+    for_pieces(lookup.pieces, target, output, [&](i64 piece, double own_weight) {
+      const double weight = lookup.factor * own_weight;
       for (i64 position = 0; position < lookup.rows.positions.length; ++position) {
-        const i64 index = index_at(lookup.indices, sample, position);
+        const i64 index = index_at(lookup.indices, piece, position);
         if (!in_range(lookup, index)) {
           if (part == 0) *to = static_cast<T>(not_a_number());
           continue;
@@ -111,10 +109,10 @@ GRADVAR_DEVICE void scatter(const Scatter& job) {
         if (index != lookup.skipped_row && row >= 0 && row < band.rows &&
             (row & (job.parts - 1)) == part) {
           to[row * band.columns] +=
-              static_cast<T>(weight * value_at(lookup.rows, sample, position, column));
+              static_cast<T>(weight * value_at(lookup.rows, piece, position, column));
         }
       }
-    }
+    });
   }
 }
 

@@ -32,17 +32,19 @@ GRADVAR_DEVICE void put_packet(T* to, Packet<T> values, i64 count, bool accumula
 
 // The next kLocated summands of a tile's sum. Finding one takes divisions, so all threads join in.
 template <class T>
-GRADVAR_DEVICE void locate_positions(ProductShared<T>& shared, const Product& job, i64 start) {
+GRADVAR_DEVICE void locate_positions(ProductShared<T>& shared, const Product& job) {
   static_assert(kThreads == 2 * kLocated);
   const int side = threadIdx.x / kLocated, k = threadIdx.x % kLocated;
   const View& view = side ? job.right : job.left;
-  const i64 length = job.left.positions.length, turn = (start + k) / length;
-  const i64 sample = shared.tile.output + turn * job.target.outputs;
-  if (sample >= job.target.samples) return;
-  Place place = place_of(view, view.positions, start + k - turn * length);
-  place.offset += sample * view.sample_stride;
+  const i64 length = job.left.positions.length;
+  Cursor at = shared.cursors[threadIdx.x];
+  if (!settle(at, job.pieces, job.target, length)) return;
+  shared.cursors[threadIdx.x] = {at.sample, at.position + kLocated};
+  const Spot spot = spot_of(at, job.pieces, job.target, length);
+  Place place = place_of(view, view.positions, spot.position);
+  place.offset += spot.piece * view.sample_stride;
   shared.positions[side][k] = place;
-  if (side == 0) shared.weights[k] = static_cast<T>(job.factor * weight_of(job.target, sample));
+  if (side == 0) shared.weights[k] = static_cast<T>(job.factor * spot.weight);
 }
 
 // A thread loads runs of `Size` elements, all before it stores one. Runs and adjacent threads take
@@ -123,8 +125,9 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
   const int thread = threadIdx.x, my_row = thread / 16 * kRun, my_column = thread % 16 * kRun;
   if (thread == 0) {
     shared.tile = tile;
-    shared.depth = samples_of(target, tile.output) * job.left.positions.length;
+    shared.depth = pieces_of(job.pieces, target, tile.output) * job.left.positions.length;
   }
+  shared.cursors[thread] = {tile.output, thread % kLocated};
   if (thread < kSide<T>) {
     shared.features[0][thread] = place_of(job.left, job.left.features, tile.first_row + thread);
     shared.features[1][thread] =
@@ -135,7 +138,7 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
   T sums[2 * kRun][2 * kRun] = {};
   for (i64 start = 0; start < shared.depth; start += kSlab) {
     const int first = static_cast<int>(start) & (kLocated - 1);
-    if (first == 0) locate_positions(shared, job, start);
+    if (first == 0) locate_positions(shared, job);
     __syncthreads();  // the places are written, and the previous slabs are used up
     const int slab = static_cast<int>(lesser<i64>(kSlab, shared.depth - start));
 #pragma unroll 1

@@ -29,6 +29,56 @@ GRADVAR_INLINE double weight_of(const Target& target, i64 sample) {
   return target.weights ? target.weights[sample] : 1;
 }
 
+// Which indices of a view's first axis, its pieces, belong to each sample. For ragged samples they
+// are sorted into slots by their owners. Otherwise both pointers are null, and sample n is piece n.
+struct Pieces {
+  const u64* keys = nullptr;    // [slot]: sample << 32 | piece
+  const i64* starts = nullptr;  // [sample + 1]: its first slot
+  i64 ragged_count = -1;        // for the host, whose sizing pass has no pointers
+  double per_sample = 1;        // on average
+};
+
+// Marks a key whose owner is out of range. A GPU cannot refuse it, so it spoils sample 0.
+constexpr u64 kStray = 1ULL << 31;
+
+GRADVAR_INLINE bool is_ragged(const Pieces& pieces) { return pieces.ragged_count >= 0; }
+
+GRADVAR_INLINE i64 first_slot(const Pieces& pieces, i64 sample) {
+  return pieces.starts ? pieces.starts[sample] : sample;
+}
+
+GRADVAR_INLINE i64 piece_at(const Pieces& pieces, i64 slot) {
+  return pieces.keys ? static_cast<i64>(pieces.keys[slot] % kStray) : slot;
+}
+
+GRADVAR_INLINE double weight_at(const Pieces& pieces, i64 slot) {
+  return pieces.keys && pieces.keys[slot] & kStray ? not_a_number() : 1;
+}
+
+// A sample's positions, over all its pieces of `length` each.
+GRADVAR_INLINE i64 depth_of(const Pieces& pieces, i64 sample, i64 length) {
+  return (first_slot(pieces, sample + 1) - first_slot(pieces, sample)) * length;
+}
+
+GRADVAR_INLINE i64 pieces_of(const Pieces& pieces, const Target& target, i64 output) {
+  if (!pieces.starts) return samples_of(target, output);
+  i64 count = 0;
+  for (i64 sample = output; sample < target.samples; sample += target.outputs) {
+    count += depth_of(pieces, sample, 1);
+  }
+  return count;
+}
+
+// body(piece, weight), for all that adds to one output.
+template <class Body>
+GRADVAR_INLINE void for_pieces(const Pieces& pieces, const Target& target, i64 output, Body body) {
+  for (i64 sample = output; sample < target.samples; sample += target.outputs) {
+    for (i64 slot = first_slot(pieces, sample); slot < first_slot(pieces, sample + 1); ++slot) {
+      body(piece_at(pieces, slot), weight_of(target, sample) * weight_at(pieces, slot));
+    }
+  }
+}
+
 // gradient[r][c] = factor * the sum over positions of left[r] * right[r / group_rows * columns +
 // c].
 struct Product {
@@ -37,6 +87,7 @@ struct Product {
   i64 group_rows;
   Target target;
   bool symmetric = false;  // left is right, with no factor or weights, so half is enough
+  Pieces pieces = {};
 };
 
 // gradient[c] = factor * the sum over positions of left[c] * right[c]; a null right is all ones.
@@ -45,13 +96,14 @@ struct Elementwise {
   double factor;
   Target target;
   int parts;  // CUDA: the threads that share one sum
+  Pieces pieces = {};
 };
 
 // A sum of one summand along one axis, which is how a `Moments` hands out its arrays.
 GRADVAR_INLINE bool is_scaled_copy(const Elementwise& job) {
   return job.target.samples == 1 && job.left.positions.length == 1 &&
          job.left.features.count == 1 && !job.right.data && !job.target.weights &&
-         !job.target.accumulate;
+         !job.target.accumulate && !is_ragged(job.pieces);
 }
 
 // gradient[r] = factor * the sum of `rows` over the positions whose index is r.
@@ -59,6 +111,7 @@ struct Lookup {
   View indices, rows;
   double factor;
   i64 row_count, skipped_row;
+  Pieces pieces;
 };
 
 GRADVAR_INLINE bool in_range(const Lookup& lookup, i64 index) {
@@ -132,6 +185,38 @@ constexpr int kInFlight = 4;            // elements that a thread of a sum or a 
 template <class T>
 constexpr int kSide = 16 * 2 * 16 / sizeof(T);
 
+// A place in one output's sum: `position` counts on from the start of `sample`, over its pieces and
+// past its end into the output's later samples.
+struct Cursor {
+  i64 sample, position;
+};
+
+// Moves to the sample that holds the position. False past the output's last.
+GRADVAR_INLINE bool settle(Cursor& at, const Pieces& pieces, const Target& target, i64 length) {
+  if (!pieces.starts && at.position >= length) {
+    at = {at.sample + at.position / length * target.outputs, at.position % length};
+  }
+  for (; pieces.starts && at.sample < target.samples; at.sample += target.outputs) {
+    const i64 depth = depth_of(pieces, at.sample, length);
+    if (at.position < depth) break;
+    at.position -= depth;
+  }
+  return at.sample < target.samples;
+}
+
+// Where a settled cursor lies in the views, and what that piece is multiplied by.
+struct Spot {
+  i64 piece, position;
+  double weight;
+};
+
+GRADVAR_INLINE Spot spot_of(Cursor at, const Pieces& pieces, const Target& target, i64 length) {
+  const double weight = weight_of(target, at.sample);
+  if (!pieces.starts) return {at.sample, at.position, weight};
+  const i64 slot = pieces.starts[at.sample] + at.position / length;
+  return {piece_at(pieces, slot), at.position % length, weight * weight_at(pieces, slot)};
+}
+
 // The direction in which adjacent threads read a factor, and whether they read several elements.
 enum class Loading {
   kRunsOfFeatures,
@@ -157,6 +242,7 @@ struct ProductShared {
   // Kept here through the main loop, which has no register to spare.
   Tile tile;
   i64 depth;
+  Cursor cursors[kThreads];
 };
 
 template <class T>

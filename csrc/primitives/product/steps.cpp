@@ -57,8 +57,8 @@ void run_on_cpu(Call& call, const Product& job) {
                                     even_part(columns, kBlockColumns, 64));
   if (job.symmetric && columns <= kBlockColumns) tiling = tiling_of(job, columns, columns);
   const i64 tiles = tile_count(job, tiling);
-  const double vectors =
-      1.0 * target.samples * job.left.positions.length * target.band.rows * ceil_div(columns, 16);
+  const double vectors = job.pieces.per_sample * target.samples * job.left.positions.length *
+                         target.band.rows * ceil_div(columns, 16);
   const Team team = team_for(call, tiles, vectors);
   const auto scratch = call.reserve_per_thread<T>(
       team, boxes ? kConvFixedScratch + boxes->channels * input_volume(*boxes) : kProductScratch);
@@ -96,7 +96,7 @@ void run(Call& call, const Product& job) {
   if (!call.on_gpu()) return run_on_cpu<T>(call, job);
   const Tiling tiling = tiling_of(job, kSide<T>, kSide<T>);
   const bool single = job.left.positions.length == 1 && job.target.outputs == job.target.samples &&
-                      !job.left.windowed;
+                      !job.left.windowed && !is_ragged(job.pieces);
   // A run of features must not cross the edge of a band or a group.
   constexpr int kRun = 16 / sizeof(T);
   const Band& band = job.target.band;
@@ -115,7 +115,9 @@ template <class T>
 void run(Call& call, Elementwise job) {
   if (!call.ready()) return;
   const Target& target = job.target;
-  const i64 width = width_of(target), depth = samples_of(target, 0) * job.left.positions.length;
+  const i64 width = width_of(target),
+            depth = static_cast<i64>(job.pieces.per_sample * samples_of(target, 0) *
+                                     job.left.positions.length);
   if (call.on_gpu()) {
     if (is_scaled_copy(job)) {
       return call.launch(kernel<T>("product_copy", 0), ceil_div(width, kInFlight * kThreads), job);
@@ -157,8 +159,8 @@ void run(Call& call, Scatter job) {
   }
   if (!holds(target.condition)) return;
   const auto scatter = GRADVAR_DISPATCH(scatter_part<T>);
-  const double elements =
-      1.0 * target.samples * job.lookup.rows.positions.length * target.band.columns;
+  const double elements = job.lookup.pieces.per_sample * target.samples *
+                          job.lookup.rows.positions.length * target.band.columns;
   parallel_for(team_for(call, tasks, elements), tasks,
                [&](i64 task, const Worker&) { scatter(job, task / job.parts, task % job.parts); });
 }

@@ -98,6 +98,8 @@ class Term:
         groups: int = 1,
         num_embeddings: int = 0,
         padding_idx: int | None = None,
+        sample_ids: Tensor | None = None,
+        num_samples: int = 0,
     ) -> None: ...
     def scaled(self, factor: float, /) -> Term: ...
 

@@ -5,7 +5,6 @@ computed or copied until a result is asked for, so leave the arrays unchanged un
 """
 
 from gradvar._core import PerSampleGradients
-from gradvar.per_sample._builders import _trusted_embedding as _trusted_embedding
 from gradvar.per_sample._builders import bias, conv, dense, embedding, scale
 
 __all__ = ["PerSampleGradients", "bias", "conv", "dense", "embedding", "scale"]

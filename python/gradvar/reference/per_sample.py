@@ -54,6 +54,14 @@ def bias(grad_outputs: Array, axes: Sequence[int]) -> Array:
     return np.asarray(grad_outputs.sum(axis=summed))
 
 
+def ragged(rows: Array, sample_ids: Any, num_samples: int) -> Array:
+    """From each row's gradient to each sample's."""
+    gradients = np.zeros((num_samples, *rows.shape[1:]))
+    for row, sample in zip(rows, sample_ids, strict=True):
+        gradients[sample] += row
+    return gradients
+
+
 def snr(gradients: Array) -> dict[str, float]:
     count = len(gradients)
     squared_mean = float(np.square(gradients.mean(axis=0)).sum())

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from gradvar import per_sample
-from gradvar._backend import describe, floats
+from gradvar._backend import describe
 from gradvar._core import from_array
-from gradvar.per_sample import PerSampleGradients, _trusted_embedding
+from gradvar.per_sample import PerSampleGradients
 from gradvar.torch._probe import SampleAxis
 
 Build = Callable[[Tensor], PerSampleGradients]
@@ -85,8 +85,8 @@ def lookup_of(node: Any) -> tuple[Tensor, Callable[[Tensor, Tensor], PerSampleGr
     rows, skipped = node._saved_weight_sym_argsize_0, node._saved_padding_idx
 
     def build(indices: Tensor, delta: Tensor) -> PerSampleGradients:
-        described = describe(indices, "indices"), floats(delta, "grad_outputs")
-        return _trusted_embedding(*described, rows, skipped if 0 <= skipped < rows else None)
+        padding = skipped if 0 <= skipped < rows else None
+        return per_sample.embedding(describe(indices, "indices"), delta, rows, padding_idx=padding)
 
     return node._saved_indices, build
 
