@@ -1,9 +1,12 @@
 """The oracle for the PyTorch tests: a float64 loop over single samples."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import gradvar
 
@@ -33,10 +36,26 @@ def looped(model, inputs, losses=squared_error, axis=0):
         sample = {k: one(v, n) for k, v in inputs.items()} if is_dict else one(inputs, n)
         loss = losses(call(model, sample)).sum()
         rows.append(torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True))
-    return {
-        name: torch.stack(column)
-        for name, column in zip(parameters, zip(*rows, strict=True), strict=True)
-    }
+    return stacked(parameters, rows)
+
+
+def by_loss(model, arguments, losses=squared_error):
+    """The same for a batch that cannot be cut up: one backward pass for each sample's loss."""
+    model = copy.deepcopy(model).double()
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    floats = lambda x: x.double() if x.is_floating_point() else x  # noqa: E731
+    rows = [
+        torch.autograd.grad(
+            loss, list(parameters.values()), retain_graph=True, materialize_grads=True
+        )
+        for loss in losses(model(*tree_map_only(torch.Tensor, floats, arguments)))
+    ]
+    return stacked(parameters, rows)
+
+
+def stacked(names, rows):
+    columns = zip(names, zip(*rows, strict=True), strict=True)
+    return {name: torch.stack([each.to_dense() for each in column]) for name, column in columns}
 
 
 def assert_report(report, expected, variance, tolerance=1e-4):
@@ -64,11 +83,16 @@ def assert_report(report, expected, variance, tolerance=1e-4):
 
 
 def training_state(model, outputs):
-    gradients = [p.grad for p in model.parameters()]
+    gradients = [p.grad if p.grad is None else p.grad.to_dense() for p in model.parameters()]
     return getattr(outputs, "logits", outputs), gradients, model.state_dict(), torch.get_rng_state()
 
 
-def check_model(model, inputs, losses=squared_error, axis=0, general=(), tolerance=1e-4):
+def warns_of(slow):
+    """Any other warning of the slow route is an error, by pyproject.toml."""
+    return pytest.warns(UserWarning, match=f"{min(slow)}.*slow route") if slow else nullcontext()
+
+
+def check_model(model, inputs, losses=squared_error, axis=0, slow=(), tolerance=1e-4):
     """Right results, the expected route, and no trace left on the training itself."""
     expected = looped(model, inputs, losses, axis)
     plain = copy.deepcopy(model)
@@ -77,28 +101,43 @@ def check_model(model, inputs, losses=squared_error, axis=0, general=(), toleran
     losses(outputs).mean().backward()
     unmonitored = training_state(plain, outputs)
 
-    slow = set()
-    attach = gradvar.torch._trace.Trace._attach_general
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            gradvar.torch._trace.Trace,
-            "_attach_general",
-            lambda *a: (slow.update(a[2]), attach(*a)),
-        )
-        for variance in (False, True):
-            with gradvar.torch.Monitor(model, variance=variance, batch_axis=axis) as monitor:
-                for _ in range(2):  # the second step reuses what the first found out
-                    model.zero_grad()
-                    torch.manual_seed(1)
-                    outputs = call(model, inputs)
-                    losses(outputs).mean().backward()
+    for variance in (False, True):
+        with gradvar.torch.Monitor(model, variance=variance, batch_axis=axis) as monitor:
+            for step in range(2):  # the second step reuses what the first found out
+                model.zero_grad()
+                torch.manual_seed(1)
+                outputs = call(model, inputs)
+                losses(outputs).mean().backward()
+                with warns_of(() if step else slow):
                     assert_report(monitor.step(), expected, variance, tolerance)
-                    torch.testing.assert_close(
-                        training_state(model, outputs), unmonitored, rtol=0, atol=0
-                    )
-    assert slow == set(general)
+                assert monitor.routes == {n: "loop" if n in slow else "factors" for n in expected}
+                torch.testing.assert_close(
+                    training_state(model, outputs), unmonitored, rtol=0, atol=0
+                )
 
-    gradients = gradvar.torch.per_sample_gradients(model, lambda out, _: losses(out), inputs, None)
+    with warns_of(slow):
+        gradients = gradvar.torch.per_sample_gradients(
+            model, lambda out, _: losses(out), inputs, None
+        )
+    assert_gradients(gradients, expected, tolerance)
+
+
+def check_calls(model, batches, losses=squared_error, slow=(), tolerance=1e-4, **options):
+    """One monitor over several batches, each a tuple of arguments. `slow=None` allows any route."""
+    truths = [by_loss(model, batch, losses) for batch in batches]
+    for variance in (False, True):
+        with gradvar.torch.Monitor(model, variance=variance, **options) as monitor:
+            for batch, expected in zip(batches, truths, strict=True):
+                losses(model(*batch)).mean().backward()
+                assert_report(monitor.step(), expected, variance, tolerance)
+                looping = {name for name, route in monitor.routes.items() if route == "loop"}
+                assert slow is None or looping == set(slow)
+    for batch, expected in zip(batches, truths, strict=True):
+        gradients = gradvar.torch.per_sample_gradients(model, lambda o, _: losses(o), batch, None)
+        assert_gradients(gradients, expected, tolerance)
+
+
+def assert_gradients(gradients, expected, tolerance):
     size = max(g.abs().max().item() for g in expected.values())
     formed = {name: g.materialize().double() for name, g in gradients.items()}
     torch.testing.assert_close(formed, expected, rtol=0, atol=tolerance * size)
@@ -113,5 +152,30 @@ class Model(torch.nn.Module):
         for name, member in members.items():
             setattr(self, name, member)
 
-    def forward(self, x):
-        return self.function(self, x)
+    def forward(self, *arguments):
+        return self.function(self, *arguments)
+
+
+def perturbed(model):
+    """Away from the ones and zeros that norms start with, which would hide mistakes."""
+    with torch.no_grad():
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point():
+                tensor += 0.05 * torch.randn_like(tensor)
+    return model
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+def train_step(model, monitor, inputs):
+    squared_error(model(inputs)).mean().backward()
+    return monitor.step()
+
+
+def unit():
+    """A bias-free Linear(1, 1) with weight 1."""
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(layer.weight)
+    return layer

@@ -1,13 +1,19 @@
 """One of two gloo ranks on loopback, which hold the gradients 1, 3 and 5, 7, 9."""
 
+import contextlib
+import functools
 import json
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import gradvar
+from torch_checks import Model, looped, mlp, squared_error
 
 port, rank = map(int, sys.argv[1:])
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -32,10 +38,89 @@ with gradvar.torch.Monitor(model, variance=True) as monitor:
     except RuntimeError as error:
         results["refusal"] = str(error)
 
-with gradvar.torch.Monitor(model.module) as monitor:
-    model(inputs).mean().backward()
+
+def summary(monitor):
     snr = monitor.step().snr
-    results["norms only"] = [snr.count, (snr.signal + snr.noise / snr.count) ** 0.5, snr.noise]
+    return [snr.count, (snr.signal + snr.noise / snr.count) ** 0.5, snr.noise]
+
+
+def refusal(monitor):
+    with pytest.raises(RuntimeError) as caught:
+        monitor.step()
+    return str(caught.value)
+
+
+with gradvar.torch.Monitor(model.module) as monitor:
+    model.zero_grad()
+    model(inputs).mean().backward()
+    results["norms only"] = summary(monitor)
+    model(inputs).mean().backward()
+    model.zero_grad(set_to_none=False)
+    results["zeroed"] = summary(monitor)
+    model(torch.tensor([1.0, 3, 5, 7, 9])[: 5 * rank, None]).mean().backward()
+    results["one rank is empty"] = summary(monitor)
+
+
+def trained(is_monitored, **options):
+    """The weights after some steps, whose reports are checked against both ranks' samples."""
+    torch.manual_seed(0)
+    net = Model(lambda s, x: s.net(x), net=mlp())
+    if "find_unused_parameters" in options:
+        net.unused = nn.Linear(2, 2)
+    wrapped = nn.parallel.DistributedDataParallel(net, **options)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    monitor = gradvar.torch.Monitor(wrapped) if is_monitored else None
+    for step in range(4):
+        batches = torch.randn(2, 2, 3, 5)  # ranks, micro-batches, samples
+        optimizer.zero_grad(set_to_none=step % 2 == 0)
+        if monitor and rank:  # which must not wait for the other
+            gradvar.torch.per_sample_gradients(wrapped, lambda y, _: y[:, 0], batches[0, 0], None)
+        # PyTorch does not allow no_sync in the first pass of a static graph.
+        with wrapped.no_sync() if step else contextlib.nullcontext():
+            squared_error(wrapped(batches[rank, 0])).mean().backward()
+        squared_error(wrapped(batches[rank, 1])).mean().backward()
+        if monitor:
+            snr, expected = monitor.step().snr, gradvar.snr(looped(net, batches.flatten(0, 2)))
+            assert (snr.count, snr.noise, snr.plugin) == pytest.approx(
+                (12, expected.noise, expected.plugin), rel=1e-4
+            )
+        optimizer.step()
+    return [p.tolist() for p in net.parameters()]
+
+
+results["weights"] = []
+for option in ("static_graph", "find_unused_parameters", "gradient_as_bucket_view"):
+    results["weights"].append(trained(True, **{option: True}))
+    assert results["weights"][-1] == trained(False, **{option: True}), option
+
+
+def synced(self, x):
+    """What SyncBatchNorm calls on a GPU."""
+    norm = self[1]
+    arguments = norm.weight, norm.bias, None, None, norm.eps, 0.1, dist.group.WORLD, 2
+    return self[2](nn.modules._functions.SyncBatchNorm.apply(self[0](x), *arguments))
+
+
+# Its kernels exist for CUDA alone. Their values do not matter to a refusal.
+library = torch.library.Library("aten", "IMPL")
+for name, kernel in {
+    "stats": lambda x, eps: (x.mean(0), x.std(0)),
+    "gather_stats_with_counts": lambda x, means, scales, *_: (means.mean(0), scales.mean(0)),
+    "elemt": lambda x, weight, bias, mean, scale, eps: (x - mean) * scale * weight + bias,
+    "backward_reduce": lambda gradient, *_: [gradient.sum(0) for _ in range(4)],
+    "backward_elemt": lambda gradient, *_: gradient.clone(),
+}.items():
+    library.impl(f"batch_norm_{name}", kernel, "CPU")
+net = nn.Sequential(nn.Linear(1, 4), nn.SyncBatchNorm(4), nn.Linear(4, 1))
+net.forward = functools.partial(synced, net)
+with gradvar.torch.Monitor(net) as monitor:
+    net(inputs).sum().backward()
+    results["synced"] = refusal(monitor)
+
+net = nn.Sequential(fully_shard(nn.Linear(1, 4)), nn.Linear(4, 1))
+with gradvar.torch.Monitor(fully_shard(net)) as monitor:
+    net(inputs).sum().backward()
+    results["sharded"] = refusal(monitor)
 
 moments = gradvar.torch.all_reduce_moments(gradvar.moments(inputs))
 results["moments"] = [moments.count, moments.mean.item(), moments.variance.item()]

@@ -10,16 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvar
 import torch_checks
-from torch_checks import Model, assert_report, check_model, looped, squared_error
-
-
-def perturbed(model):
-    """Away from the ones and zeros that norms start with, which would hide mistakes."""
-    with torch.no_grad():
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point():
-                tensor += 0.05 * torch.randn_like(tensor)
-    return model
+from torch_checks import Model, assert_report, check_model, looped, perturbed, squared_error
 
 
 def test_mlp():
@@ -89,7 +80,6 @@ def test_transformer_encoder_with_as_many_tokens_as_samples(axis):
     check_model(model, torch.randn(4, 4, 8), lambda out: squared_error(out, axis), axis)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("length", [4, 7])
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
 def test_language_models_with_tied_heads_and_padding(family, length):
@@ -154,7 +144,7 @@ def vector(*shape):
     return nn.Parameter(torch.randn(shape))
 
 
-# Each takes (4, 4, 4), so that no axis can be told by its size. Then what takes the general route.
+# Each takes (4, 4, 4), so that no axis can be told by its size. Then what takes the slow route.
 LAYERS = {
     "in place": lambda: (Model(added_in_place, a=linear(), b=linear()), ()),
     "applied twice": lambda: (Model(lambda s, x: s.a(s.a(x).tanh()), a=linear()), ()),
@@ -194,7 +184,7 @@ LAYERS = {
             lambda s, x: s.a(x, x.sin(), x.cos())[0],
             a=nn.MultiheadAttention(4, 2, batch_first=True),
         ),
-        ("a.in_proj_weight", "a.in_proj_bias"),
+        (),
     ),
     "frozen, keywords, unused": lambda: (
         Model(lambda s, x: s.a(input=x), a=frozen_weight(), unused=linear()),
@@ -206,15 +196,15 @@ LAYERS = {
     ),
     "no rule": lambda: (
         nn.Sequential(linear(), nn.PReLU(4), nn.InstanceNorm1d(4, affine=True), linear()),
-        ("1.weight", "2.weight", "2.bias"),
+        ("1.weight",),
     ),
     "transformed weight": lambda: (
         Model(lambda s, x: s.a(x) @ s.a.weight.exp(), a=linear()),
-        ("a.weight",),
+        (),
     ),
     "shared layer": lambda: (
         Model(lambda s, x: x * s.a(s.q), a=linear(), q=vector(4, 4)),
-        ("q", "a.weight", "a.bias"),
+        (),
     ),
     "checkpoint": lambda: (
         Model(
@@ -238,11 +228,11 @@ LAYERS = {
 @pytest.mark.filterwarnings("ignore:Using padding")
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name, monkeypatch):
-    model, general = LAYERS[name]()
+    model, slow = LAYERS[name]()
     if name == "reentrant checkpoint":  # which the oracle's autograd.grad cannot go through
         oracle = Model(lambda s, x: s.b(s.a(x)), a=model.a, b=model.b)
         monkeypatch.setattr(torch_checks, "looped", lambda _, *rest: looped(oracle, *rest))
-    check_model(model, torch.randn(4, 4, 4), general=general)
+    check_model(model, torch.randn(4, 4, 4), slow=slow)
 
 
 def test_a_recurrent_network():

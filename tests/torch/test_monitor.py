@@ -5,9 +5,6 @@ import gc
 import io
 import json
 import math
-import socket
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
@@ -18,22 +15,13 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvar
 from gradvar.torch import Monitor
-from torch_checks import Model, assert_report, looped, squared_error
+from torch_checks import Model, assert_report, looped, mlp, squared_error, train_step
 
 both_modes = pytest.mark.parametrize("variance", [False, True])
 
 
 def column(*values):
     return torch.tensor(values, dtype=torch.float32)[:, None]
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))
-
-
-def train_step(model, monitor, inputs):
-    squared_error(model(inputs)).mean().backward()
-    return monitor.step()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -77,6 +65,7 @@ def test_accumulation_of_unequal_batches_with_a_layer_that_some_skip(variance):
 
 
 @both_modes
+@pytest.mark.filterwarnings("ignore:1.weight took the slow route")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_and_a_scaler(variance, dtype):
     model, inputs = nn.Sequential(mlp(), nn.PReLU()), torch.randn(12, 5)
@@ -109,6 +98,7 @@ def test_variances_at_a_large_mean():
             blurred.step()
 
 
+@pytest.mark.filterwarnings("ignore:2.weight took the slow route")
 def test_dropout_sees_the_same_random_numbers():
     model = nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.PReLU(), nn.Linear(8, 2))
     inputs, twin = torch.randn(6, 5), copy.deepcopy(model)
@@ -229,8 +219,11 @@ def test_a_use_outside_the_model_under_autocast_is_refused():
 
 def test_classes_are_never_counted_as_samples():
     model = Model(lambda s, x: s.a(x.mean(0)), a=nn.Linear(5, 4))  # (time, 4, 5) to (4, 4)
+    inputs = torch.randn(3, 4, 5)
     with Monitor(model, batch_axis=1) as monitor:
-        model(torch.randn(3, 4, 5)).sum().backward()
+        assert_report(train_step(model, monitor, inputs), looped(model, inputs, axis=1), False)
+    with Monitor(model) as monitor:  # (4, 3, 5) to (3, 4), so that only the classes fit
+        model(torch.randn(4, 3, 5)).sum().backward()
         with pytest.raises(RuntimeError, match="holds a layer's features"):
             monitor.step()
 
@@ -258,26 +251,28 @@ def test_tokens_are_never_counted_as_samples():
             monitor.step()
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.filterwarnings("ignore:.*slow route")
 @pytest.mark.parametrize("outer", [False, True])
-def test_monitoring_begun_after_compilation_is_right_or_refused(backend, outer):
+@pytest.mark.parametrize(
+    ("backend", "has_run", "route"),
+    [("eager", True, "factors"), ("aot_eager", False, "loop"), ("aot_eager", True, None)],
+)
+def test_compiled_models(outer, backend, has_run, route):
     torch.compiler.reset()
     model = Model(lambda s, x: s.net(x), net=mlp())
-    compiled = torch.compile(model, backend=backend)
-    compiled(torch.randn(6, 5)).sum().backward()
+    compiled, inputs = torch.compile(model, backend=backend), torch.randn(6, 5)
+    norms = gradvar.squared_norms(looped(model, inputs))
+    if has_run:
+        compiled(inputs).sum().backward()
     with Monitor(compiled if outer else model) as monitor:
         for _ in range(2):
-            inputs = torch.randn(6, 5)
-            squared_error(compiled(inputs)).mean().backward()
-            try:
-                report = monitor.step()
-            except RuntimeError as error:
-                report = error
-            if isinstance(report, RuntimeError):
-                assert "no per-sample gradients for" in str(report)
-            else:
-                norms = gradvar.squared_norms(looped(model, inputs))
-                torch.testing.assert_close(report.squared_norms, norms, rtol=1e-4, atol=0)
+            if route is None:
+                with pytest.raises(RuntimeError, match="uncompiled model"):
+                    train_step(compiled, monitor, inputs)
+                continue
+            report = train_step(compiled, monitor, inputs)
+            torch.testing.assert_close(report.squared_norms, norms, rtol=1e-4, atol=0)
+            assert set(monitor.routes.values()) == {route}
 
 
 def test_the_noise_scale_the_state_and_the_flat_report():
@@ -330,22 +325,3 @@ def test_the_noise_scale_the_state_and_the_flat_report():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(mlp())
-
-
-def test_two_ranks():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, Path(__file__).with_name("rank_worker.py"), str(port)]
-    ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE) for rank in (0, 1)]
-    try:
-        results = [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    for result, norms in zip(results, ([1, 9], [25, 49, 81]), strict=True):
-        assert result.pop("norms") == pytest.approx(norms)
-        assert "no per-sample gradients for module.weight" in result.pop("refusal")
-        assert result == {
-            name: pytest.approx([5, 5, 10]) for name in ("variances", "norms only", "moments")
-        }

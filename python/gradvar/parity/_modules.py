@@ -17,7 +17,7 @@ from gradvar.parity._network import MLP
 from gradvar.parity._problem import Shape, WeightedPoints
 from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics import squared_norms
-from gradvar.torch import _gradients_of, _trainable
+from gradvar.torch import _gradients_of, _own_passes, _trainable
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
@@ -61,7 +61,6 @@ class ModuleKernels:
     ) -> None:
         self._module, self._encoding, self._parameters = module, encoding, _trainable(module)
         self._like = next(iter(self._parameters.values()))
-        self._probes: dict[Any, Any] = {}
         home = self._like.device
         if device is not None and device.index != (home.index if home.type == "cuda" else -1):
             raise ValueError(f"net is a module on {home}, and runs there; move it, or drop device")
@@ -112,6 +111,7 @@ class ModuleKernels:
                 report(first / len(points))
         return np.concatenate(parts)
 
+    @_own_passes()
     def gradient(self, chunks: Iterable[WeightedPoints], labelled: bool) -> NDArray[np.float64]:
         parameters = list(self._parameters.values())
         total = self._like.new_zeros(self.shape.parameters, dtype=torch.float64)
@@ -176,6 +176,7 @@ class ModuleKernels:
         return torch.stack([self._b(scores).square() * norms, norms], dim=1).cpu().numpy()
 
     @torch.enable_grad()
+    @_own_passes()
     def _scores(self, points: NDArray[np.uint64]) -> Tensor:
         d = self.shape.d
         bits = np.unpackbits(points.view(np.uint8), axis=1, count=d, bitorder="little")
@@ -190,7 +191,7 @@ class ModuleKernels:
 
     @torch.enable_grad()
     def _gradients(self, scores: Tensor) -> dict[str, PerSampleGradients]:
-        return _gradients_of(scores, self._parameters, self._probes)
+        return _gradients_of(scores, self._parameters)
 
     def _slopes(self, scores: Tensor, labels: Tensor) -> Tensor:
         """The loss's derivative in the score."""

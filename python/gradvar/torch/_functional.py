@@ -1,35 +1,98 @@
 """Per-sample gradients of a model in one call."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import checkpoint
 
+from gradvar._core import from_array
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch import _rules
-from gradvar.torch._graph import visible_checkpoints
-from gradvar.torch._probe import Anchor
-from gradvar.torch._trace import UNSEEN, OwnPasses, Refusal, Trace
+from gradvar.torch._capture import Anchor, Backward, Owners, Trace, Unsupported
+from gradvar.torch._messages import UNSEEN, Refusal, warn_of_loops
+
+
+class _ThisThread(threading.local):
+    is_own = False
+
+
+this_thread = _ThisThread()
+
+
+@contextmanager
+def _own_passes() -> Iterator[None]:
+    """Monitors ignore the passes in here. Autograd keeps to this thread, so that they can tell."""
+    before, this_thread.is_own = this_thread.is_own, True
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        this_thread.is_own = before
+
+
+@contextmanager
+def _differentiable_checkpoints() -> Iterator[None]:
+    """autograd.grad cannot go through a reentrant checkpoint. The other kind computes the same."""
+    function: Any = checkpoint.CheckpointFunction
+    original, is_outermost = function.apply, "apply" not in vars(function)
+
+    def apply(run: Any, preserve_rng_state: bool, *arguments: Any) -> Any:
+        has_gradient = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
+        if not has_gradient or not this_thread.is_own:
+            return original(run, preserve_rng_state, *arguments)
+        return checkpoint.checkpoint(
+            run, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
+        )
+
+    try:
+        if is_outermost:
+            function.apply = apply
+        yield
+    finally:
+        if is_outermost:
+            del function.apply
 
 
 def _gradients_of(
-    losses: Tensor, parameters: Mapping[str, Tensor], probes: dict[Any, Any]
+    losses: Tensor, parameters: Mapping[str, Tensor]
 ) -> dict[str, PerSampleGradients]:
     """From one loss per sample, whose graph this uses up."""
-    trace = Trace([Anchor(losses, 0)], len(losses), parameters, OwnPasses(), probes)
-    sums = torch.autograd.grad(losses.sum(), list(parameters.values()), allow_unused=True)
-    gradients, short = {}, {}
+    samples, backward = len(losses), Backward()
+    running = [backward]  # emptied afterwards, since a part of the graph may be the caller's
+    anchor = Anchor(losses, Owners(np.arange(samples)))
+    Trace([anchor], samples, parameters, lambda _: running[0] if running else None)
+    try:
+        with _own_passes():
+            sums = torch.autograd.grad(losses.sum(), list(parameters.values()), allow_unused=True)
+    finally:
+        running.clear()
+    gradients, refused, loops = {}, {}, {}
     for (name, parameter), total in zip(parameters.items(), sums, strict=True):
-        if total is None:
-            gradients[name] = _rules.zeros(parameter, len(losses))
-        elif (taken := trace.take(name, parameter, total.to_dense())) and not any(taken[1]):
-            gradients[name] = taken[0]
-        else:
-            short[name] = trace.reason_against(name) or UNSEEN
-    if short:
-        raise Refusal(short)
+        try:
+            shared = None if total is None else backward.take(parameter, total)[1]
+            if shared and any(shared.flags):
+                raise Unsupported(UNSEEN)
+            gradients[name] = (
+                shared.built() if shared and shared.parts else _zeros(parameter, samples)
+            )
+            if shared and shared.looped:
+                loops[name] = shared.looped
+        except Unsupported as error:
+            refused[name] = str(error)
+    if refused:
+        raise Refusal(refused)
+    warn_of_loops(loops, samples, stacklevel=3)
     return gradients
+
+
+def _zeros(parameter: Tensor, samples: int) -> PerSampleGradients:
+    """They take no memory."""
+    return from_array(parameter.new_zeros(()).expand(samples, *parameter.shape), "zeros")
 
 
 def _trainable(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -43,6 +106,12 @@ def _trainable(model: torch.nn.Module) -> dict[str, Tensor]:
     return parameters
 
 
+def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """A call of DistributedDataParallel itself prepares a reduction, and waits for other ranks."""
+    is_wrapper = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    return model.get_submodule("module") if is_wrapper else model
+
+
 def per_sample_gradients(
     model: torch.nn.Module, loss_fn: Callable[[Any, Any], Tensor], inputs: Any, targets: Any
 ) -> dict[str, PerSampleGradients]:
@@ -52,13 +121,15 @@ def per_sample_gradients(
     to the model as positional arguments, and a dict as keywords. The results refer to `inputs` and
     to the parameters, so use them before either changes.
     """
-    parameters = _trainable(model)
-    with torch.enable_grad():
-        with visible_checkpoints():
+    parameters, model = _trainable(model), unwrapped(model)
+    with torch.enable_grad(), _own_passes():
+        with _differentiable_checkpoints():
             if isinstance(inputs, Mapping):
                 outputs = model(**inputs)
+            elif isinstance(inputs, tuple) and not isinstance(inputs, PackedSequence):
+                outputs = model(*inputs)
             else:
-                outputs = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+                outputs = model(inputs)
         losses = loss_fn(outputs, targets)
         if (
             not isinstance(losses, Tensor)
@@ -71,4 +142,4 @@ def per_sample_gradients(
                 f"loss_fn must give one differentiable loss per sample, shape (N,), not {got}; "
                 "use reduction='none', and sum over any other axes"
             )
-        return _gradients_of(losses, parameters, {})
+        return _gradients_of(losses, parameters)

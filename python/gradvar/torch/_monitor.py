@@ -1,45 +1,26 @@
 """`Monitor`: statistics of per-sample gradients from an ordinary training step."""
 
-import functools
 import math
-import weakref
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradvar._core import one_of, whole_number
-from gradvar.torch._functional import _trainable
-from gradvar.torch._graph import visible_checkpoints
-from gradvar.torch._probe import Anchor
+from gradvar.torch._capture import Backward, Samples, Trace, data_of, reason_for, tensors_in
+from gradvar.torch._functional import this_thread, unwrapped
+from gradvar.torch._messages import warn_of_loops
+from gradvar.torch._passes import Pass, Passes
 from gradvar.torch._report import Report
-from gradvar.torch._tally import Tally
-from gradvar.torch._trace import OwnPasses, Trace
+from gradvar.torch._selection import Selection, refuse_sharded
 
 STATE_VERSION = 1
 _DECAY = 0.95  # of the smoothed signal and noise, per measured step
-
-_NOT_TRACED = (
-    "the gradient does not come from a monitored call of the model with one output entry per "
-    "sample. Call model(x) itself, once per backward(); return a tensor with the samples on "
-    "batch_axis; and run measured steps without torch.compile"
-)
-_CALLED_TWICE = (
-    "one backward() covers several calls of the model, which may or may not hold the same samples; "
-    "join them into one call, or call backward() after each"
-)
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
 
 
 class _Hook:
@@ -58,23 +39,6 @@ class _Hook:
         return _Hook, ()
 
 
-def _selected(model: torch.nn.Module, wanted: Any) -> dict[str, Tensor]:
-    parameters = _trainable(model)
-    if callable(wanted):
-        parameters = {name: p for name, p in parameters.items() if wanted(name)}
-    elif wanted is not None:
-        names = [wanted] if isinstance(wanted, str) else list(wanted)
-        if unknown := [name for name in names if name not in parameters]:
-            raise ValueError(
-                f"parameters names {unknown}, which are frozen or not in model.named_parameters(); "
-                f"those are like {next(iter(parameters))!r}"
-            )
-        parameters = {name: p for name, p in parameters.items() if name in names}
-    if not parameters:
-        raise ValueError("parameters selects nothing; give names from model.named_parameters()")
-    return {name: p for name, p in parameters.items() if p.numel()}
-
-
 class Monitor:
     """Measures per-sample gradient norms and their SNR while an unmodified model trains.
 
@@ -89,14 +53,18 @@ class Monitor:
         batch_axis: the axis of the model's first tensor argument that counts samples.
         distributed: True merges over all ranks once torch.distributed is initialised, and each must
             then call `step()`. A process group merges over that; False keeps to this rank.
+        samples: a function of the model's own arguments, for batches whose first tensor does not
+            count samples. It returns their number, or a tensor of sample indices that is shaped
+            like the leading axes of the outputs, with -1 for padding.
 
     Attributes:
         overflowed: how many measured steps gave no report because a gradient was not finite.
+        routes: for each parameter in the last measured step, "factors" or the slow "loop".
     """
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        model: nn.Module,
         *,
         reduction: str = "mean",
         variance: bool = False,
@@ -105,98 +73,99 @@ class Monitor:
         scaler: Any = None,
         batch_axis: int = 0,
         distributed: Any = True,
+        samples: Callable[..., Any] | None = None,
     ) -> None:
         self._is_mean = one_of(reduction, "reduction", ("sum", "mean")) == 1
         self._every = whole_number(every, "every", 1)
-        self._batch_axis = whole_number(batch_axis, "batch_axis", 0)
+        self._samples = Samples(whole_number(batch_axis, "batch_axis", 0), samples)
+        if samples is not None and not callable(samples):
+            raise TypeError(
+                f"samples must be a function of the model's arguments, not {samples!r}; "
+                "for a fixed number, pass lambda *arguments, **keywords: number"
+            )
         if scaler is not None and not hasattr(scaler, "scale"):
             raise TypeError(
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
-        self._wanted = (
-            parameters
-            if parameters is None or callable(parameters) or isinstance(parameters, str)
-            else list(parameters)
-        )
-        self._model, self._variance = model, bool(variance)
+        self._selection = Selection(model, parameters)
+        self._model, self._variance = unwrapped(model), bool(variance)
         self._scaler, self._distributed = scaler, distributed
-        self._own = OwnPasses()
-        self._probes: dict[Any, Any] = {}
-        self._hooks, self._forward = ExitStack(), ExitStack()
+        self._hooks = ExitStack()
         self._closed = False
-        self._steps = self.overflowed = 0
+        self._steps = self._pauses = self.overflowed = 0
         self._signal = self._noise = 0.0
+        self.routes: dict[str, str] = {}
+        self._told_of_loops: set[str] = set()
+        self._told_of_discard = False
         self._begin_step()
 
     def _begin_step(self) -> None:
         self._hooks.close()
-        self._tally: Tally | None = None
-        self._refused: dict[str, str] = {}
-        # A trace lives as long as its graph does. Each has the index of its pass once that starts.
-        self._traces: weakref.WeakKeyDictionary[Trace, int | None] = weakref.WeakKeyDictionary()
+        self._samples.forget()
+        self._passes: Passes | None = None
         if self._closed or self._steps % self._every:
             return
-        self._parameters = _selected(self._model, self._wanted)
-        self._tally = Tally(self._parameters, self._variance)
-        handles = [
-            self._model.register_forward_pre_hook(_Hook(self._before_forward)),
-            self._model.register_forward_hook(
-                _Hook(self._after_forward), with_kwargs=True, always_call=True
-            ),
+        self._passes = Passes(self._variance, self._is_mean, self._scaler)
+        hooks = [
+            (m, self._samples.note_bags)
+            for m in self._model.modules()
+            if isinstance(m, nn.EmbeddingBag)
         ]
-        for name, parameter in self._parameters.items():
-            hook = torch.utils.hooks.unserializable_hook(functools.partial(self._on_gradient, name))  # type: ignore[no-untyped-call]
-            handles.append(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
-        for handle in handles:
-            self._hooks.callback(handle.remove)
+        for module, method in [*hooks, (self._model, self._after_forward)]:
+            self._hooks.enter_context(module.register_forward_hook(_Hook(method), with_kwargs=True))
+        self._hooks.callback(self._selection.unwatch)
+        self._selection.watch(self._on_gradient)
 
-    def _is_tracing(self) -> bool:
-        in_backward = torch._C._current_graph_task_id() != -1
-        return torch.is_grad_enabled() and not self._own.depth and not in_backward
+    def _current(self, outer: Backward | None = None) -> Pass | None:
+        """The backward pass that is running, unless it is to be ignored."""
+        if self._passes is None or self._pauses or this_thread.is_own:
+            return None
+        return self._passes.current(outer)
 
-    def _before_forward(self, *_: Any) -> None:
-        if self._is_tracing():
-            self._forward.enter_context(visible_checkpoints())
+    def _after_forward(self, _: Any, arguments: Any, keywords: Any, result: Any) -> None:
+        is_transformed = torch._C._are_functorch_transforms_active()
+        try:
+            if torch.is_grad_enabled() and not this_thread.is_own and not is_transformed:
+                self._trace(arguments, keywords, result)
+        except Exception as error:
+            self._mark(result, reason_for(error))
+        finally:
+            self._samples.forget()
 
-    def _after_forward(self, _: Any, arguments: Any, keywords: Any, output: Any) -> None:
-        self._forward.close()
-        if not self._is_tracing():
-            return
-        axis = self._batch_axis
-        inputs = list(_tensors([arguments, keywords]))
-        outputs = [t for t in dict.fromkeys(_tensors(output)) if t.grad_fn is not None]
-        samples = next((t.shape[axis] for t in inputs if t.ndim > axis), 0)
-        anchors = [
-            Anchor(
-                t, axis if t.ndim > axis and t.shape[axis] == samples else t.shape.index(samples)
-            )
-            for t in outputs
-            if samples and samples in t.shape
-        ]
-        if anchors:
-            trace = Trace(anchors, samples, self._parameters, self._own, self._probes, inputs)
-            self._traces[trace] = None
+    def _trace(self, arguments: Any, keywords: Any, result: Any) -> None:
+        parameters = {} if self._pauses else self._selection.watch(self._on_gradient)
+        if parameters:
+            count, anchors = self._samples.find(self._model, arguments, keywords, result)
+        if parameters and count:
+            has_history = any(data_of(each).grad_fn for each in tensors_in([arguments, keywords]))
+            Trace(anchors, count, parameters, self._current, has_history)
+        else:
+            self._mark(result, None)
 
-    def _on_gradient(self, name: str, arrived: Tensor | None) -> None:
-        if self._own.depth or self._tally is None or arrived is None:
-            return
-        arrived, parameter = arrived.detach().to_dense(), self._parameters[name]
-        with torch.no_grad():
-            taken = [
-                (trace, got)
-                for trace in list(self._traces)
-                if (got := trace.take(name, parameter, arrived))
-            ]
-            if len(taken) != 1:
-                known = filter(None, (trace.reason_against(name) for trace in self._traces))
-                self._refused[name] = next(known, _CALLED_TWICE if taken else _NOT_TRACED)
-                return
-            ((trace, (gradients, flags)),) = taken
-            if (index := self._traces[trace]) is None:
-                index = self._traces[trace] = self._tally.begin_pass(trace.samples)
-            self._tally.add(
-                index, name, gradients, arrived, trace.samples if self._is_mean else 1, flags
-            )
+    def _mark(self, result: Any, objection: str | None) -> None:
+        """Tells the passes through a call without a trace to refuse it, or else to leave it out."""
+
+        def tell(_: Any) -> None:
+            if running := self._current():
+                running.objection = running.objection or objection
+                running.is_excused = True
+
+        for output in tensors_in(result):
+            if node := data_of(output).grad_fn:
+                node.register_prehook(tell)
+
+    def _on_gradient(self, name: str, parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None and (running := self._current()):
+            running.receive(name, parameter, gradient)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Forward and backward passes in here are not counted."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
 
     def _group(self) -> Any:
         if self._distributed is not True:
@@ -205,7 +174,7 @@ class Monitor:
         return dist.group.WORLD if several else None
 
     def step(self, loss_scale: float = 1.0) -> Report | None:
-        """Ends a step; call it before the optimizer's and the scaler's.
+        """Ends a step; call it after its backward passes.
 
         `loss_scale` is any further factor on the loss, such as 1 / K with K accumulated batches.
         Returns None on a step that `every` skips, or whose gradients are not finite.
@@ -214,24 +183,38 @@ class Monitor:
             raise RuntimeError("this Monitor is closed; make a new one")
         if not isinstance(loss_scale, Real) or not 0 < float(loss_scale) < math.inf:
             raise ValueError(f"loss_scale must be a positive, finite number, not {loss_scale!r}")
-        tally, refused = self._tally, self._refused
+        passes = self._passes
         self._steps += 1
         self._begin_step()
-        if tally is None:
+        if passes is None:
             return None
-        scale: Tensor | float = float(loss_scale)
-        if self._scaler is not None:
-            device = next(iter(self._parameters.values())).device
-            scale = self._scaler.scale(
-                torch.full((), float(loss_scale), dtype=torch.float64, device=device)
-            )
+        tally = passes.tally
+        tally.parameters = tally.parameters or self._selection.latest
+        refuse_sharded(tally.parameters)
+        self.routes = {
+            name: "loop" if name in tally.loops else "factors"
+            for name in tally.parameters
+            if name not in tally.refused
+        }
         with torch.no_grad():
-            report = tally.report(scale, self._group(), refused)
+            scale = float(loss_scale) if passes.scale is None else passes.scale * float(loss_scale)
+            report = tally.report(scale, self._group())
         if report is None:
             self.overflowed += 1
             return None
         self._signal = _DECAY * self._signal + report.snr.signal
         self._noise = _DECAY * self._noise + report.snr.noise
+
+        loops = {name: op for name, op in tally.loops.items() if name not in self._told_of_loops}
+        self._told_of_loops.update(loops)
+        warn_of_loops(loops, len(report.squared_norms), stacklevel=2)
+        if not self._told_of_discard and any(passes.discarded):
+            self._told_of_discard = True
+            warnings.warn(
+                "this step counts a backward pass whose gradients zero_grad() threw away; if it "
+                "is no part of the update, run it under `with monitor.paused():`",
+                stacklevel=2,
+            )
         return report
 
     @property

@@ -1,7 +1,7 @@
 """One step's running totals, over its backward passes and ranks. They stay on the device."""
 
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,18 @@ from torch import Tensor
 
 from gradvar._backend import Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator, snr_from_totals
-from gradvar.per_sample import PerSampleGradients
+from gradvar.torch._capture import Shared, Trace, Unsupported
+from gradvar.torch._messages import UNSEEN, Refusal
 from gradvar.torch._report import ParameterReport, Report
-from gradvar.torch._trace import UNSEEN, Refusal
 
 # Rounding to 16 bits averages out over many entries, but not over few.
 _FEW_ENTRIES = 4096
 _LARGEST_SNR_WITHOUT_VARIANCES = 1e4
+
+_PASSED_TWICE = (
+    "two backward passes went through one call of the model, so each holds only a part of a "
+    "sample's gradient; add the losses up, and call the model once per backward()"
+)
 
 
 @dataclass
@@ -30,8 +35,33 @@ class _Running:
     moments: Any = None  # the two as tensors
     flags: list[Tensor] = field(default_factory=list)
 
+    def merge(self, later: "_Running") -> None:
+        self.flags += later.flags
+        if not self.count:
+            self.total, self.factor, self.moments = later.total, later.factor, later.moments
+        elif later.moments is not None:
+            _accumulator(self.count, self.moments).merge(_accumulator(later.count, later.moments))
+        elif later.total is not None:
+            assert self.total is not None
+            total = self.total if later.total.is_sparse else self.total.to_dense()
+            self.total = total.to(torch.promote_types(total.dtype, torch.float32))
+            self.total.add_(later.total, alpha=later.factor / self.factor)
+        self.count += later.count
+
+
+@dataclass
+class _Call:
+    """One call's squared norms, [parameter][sample], and the rows that are filled."""
+
+    rows: dict[str, int]
+    norms: Tensor
+    filled: set[str] = field(default_factory=set)
+
 
 def _squared_norm(tensor: Tensor) -> Tensor:
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    if not tensor.numel():
+        return tensor.new_zeros((), dtype=torch.float64)
     norm = tensor.new_empty((), dtype=torch.float64)
     array = describe(tensor.reshape(1, -1), "a gradient")
     _native.squared_norms(
@@ -52,60 +82,89 @@ def _add_alike(accumulator: Accumulator, count: int, gradient: Tensor) -> None:
 
 
 class Tally:
-    def __init__(self, parameters: Mapping[str, Tensor], variance: bool) -> None:
-        self._parameters, self._variance = parameters, variance
-        self._rows = {name: row for row, name in enumerate(parameters)}
-        self._running = {name: _Running() for name in parameters}
-        self._device = next(iter(parameters.values())).device
-        self._norms: list[Tensor] = []  # of each backward pass: [parameter][sample]
+    """Of one backward pass, or of several.
 
-    def begin_pass(self, samples: int) -> int:
-        self._norms.append(
-            torch.zeros(len(self._rows), samples, dtype=torch.float64, device=self._device)
-        )
-        return len(self._norms) - 1
+    Attributes:
+        parameters: those that were monitored in any call that has been included.
+        refused: the reason, for each parameter that has no per-sample gradients.
+        loops: the operation that ran once per sample, for each parameter that needed one.
+    """
 
-    def add(
-        self,
-        index: int,
-        name: str,
-        gradients: PerSampleGradients,
-        arrived: Tensor,
-        factor: float,
-        flags: list[Tensor],
-    ) -> None:
-        """`arrived` is the sum of `gradients`, and both are still to be multiplied by `factor`."""
-        running, scaled = self._running[name], gradients._scaled(factor)
-        running.flags += flags
-        device = scaled._device()
-        if arrived.device != self._device:
-            raise ValueError(
-                f"{name} is on {arrived.device}, not {self._device}; use a Monitor per device"
+    def __init__(self, variance: bool) -> None:
+        self._variance = variance
+        self.parameters: dict[str, Tensor] = {}
+        self.refused: dict[str, str] = {}
+        self.loops: dict[str, str] = {}
+        self._running: dict[str, _Running] = defaultdict(_Running)
+        self._calls: dict[int, _Call] = {}
+
+    def include(self, trace: Trace) -> _Call:
+        """Counts a call's samples. Their gradients are zero until some are added."""
+        if trace.number not in self._calls:
+            self.parameters |= trace.parameters
+            rows = {name: row for row, name in enumerate(trace.parameters)}
+            device = next(iter(self.parameters.values())).device
+            norms = torch.zeros(len(rows), trace.samples, dtype=torch.float64, device=device)
+            self._calls[trace.number] = _Call(rows, norms)
+        return self._calls[trace.number]
+
+    def add(self, trace: Trace, name: str, shared: Shared, arrived: Tensor, factor: float) -> None:
+        """Once per parameter. `arrived` is the sum over samples, and both still lack `factor`."""
+        running = self._running[name]
+        running.flags += shared.flags
+        if not shared.parts:
+            return
+        call, gradients = self.include(trace), shared.built()
+        if arrived.device != call.norms.device:
+            raise Unsupported(
+                f"it is on {arrived.device}, not {call.norms.device}; use a Monitor per device"
             )
-        norms = describe(self._norms[index][self._rows[name]], name).tensor
+        scaled = gradients._scaled(factor)
+        device = scaled._device()
+        norms = describe(call.norms[call.rows[name]], name).tensor
         is_coarse = gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
         if self._variance:
-            if running.moments is None:
-                running.moments = Result("torch", device, (2, *arrived.shape), "float64").finish()
-            usable = (
-                arrived.ndim == 2 and not is_coarse and str(arrived.dtype).endswith(scaled._dtype)
-            )
+            running.moments = Result("torch", device, (2, *arrived.shape), "float64").finish()
+            is_matrix = arrived.ndim == 2 and not arrived.is_sparse
+            usable = is_matrix and not is_coarse and str(arrived.dtype).endswith(scaled._dtype)
             known = describe(arrived.contiguous(), name).tensor if usable else None
-            _accumulator(running.count, running.moments).update(
-                scaled, batch_sum=known, norms=norms
-            )
+            _accumulator(0, running.moments).update(scaled, batch_sum=known, norms=norms)
         else:
             _native.squared_norms(device, scaled._terms, False, norms)
-            if is_coarse and arrived.numel() <= _FEW_ENTRIES:
-                arrived = gradients.sum()
-            if running.total is None:
-                running.total, running.factor = arrived, factor
-            else:
-                wide = torch.promote_types(arrived.dtype, torch.float32)
-                running.total = torch.add(
-                    running.total.to(wide), arrived, alpha=factor / running.factor
+            # A copy, because `arrived` becomes .grad, which is clipped, reduced or zeroed in place.
+            is_blurred = is_coarse and arrived.numel() <= _FEW_ENTRIES
+            running.total = gradients.sum() if is_blurred else arrived.clone()
+        running.count, running.factor = len(gradients), factor
+        call.filled.add(name)
+        if shared.looped:
+            self.loops[name] = shared.looped
+
+    def merge(self, later: "Tally") -> None:
+        """Takes over its arrays."""
+        self.parameters |= later.parameters
+        self.refused |= later.refused
+        self.loops |= later.loops
+        for number, call in later._calls.items():
+            if (own := self._calls.setdefault(number, call)) is not call:
+                self.refused |= dict.fromkeys(own.filled & call.filled, _PASSED_TWICE)
+                own.norms += call.norms
+                own.filled |= call.filled
+        for name, running in later._running.items():
+            self._running[name].merge(running)
+
+    def _norms(self, device: torch.device) -> Tensor:
+        """[parameter][sample]. A parameter may have been frozen during some calls."""
+        names = list(self.parameters)
+        blocks = [torch.zeros(len(names), 0, dtype=torch.float64, device=device)]
+        for call in self._calls.values():
+            norms = call.norms.to(device)
+            if list(call.rows) != names:
+                zeros = torch.zeros_like(norms[0])
+                norms = torch.stack(
+                    [norms[call.rows[n]] if n in call.rows else zeros for n in names]
                 )
-        running.count += len(gradients)
+            blocks.append(norms)
+        return torch.cat(blocks, dim=1)
 
     def _totals(
         self, name: str, samples: int, count: Any, group: Any
@@ -114,11 +173,13 @@ class Tally:
 
         `count` is `samples` over all ranks. Samples whose pass left the parameter out are zeros.
         """
-        running, parameter = self._running[name], self._parameters[name]
+        running, parameter = self._running[name], self.parameters[name]
         if not self._variance:
-            total = torch.zeros_like(parameter) if running.total is None else running.total
+            total = running.total
             if group is None:
+                total = parameter.new_zeros(0) if total is None else total
                 return _squared_norm(total) * (running.factor / count) ** 2, None
+            total = torch.zeros_like(parameter) if total is None else total.to_dense()
             total = total.to(torch.promote_types(total.dtype, torch.float32)) * running.factor
             dist.all_reduce(total := total.contiguous(), group=group)
             return _squared_norm(total) / count.to(total.device) ** 2, None
@@ -138,16 +199,15 @@ class Tally:
         running.moments = mean, deviations
         return _squared_norm(mean), deviations.sum()
 
-    def report(
-        self, scale: Tensor | float, group: Any, refused: Mapping[str, str]
-    ) -> Report | None:
+    def report(self, scale: Tensor | float, group: Any) -> Report | None:
         """None if a gradient is not finite. `scale` is the factor to be taken out of the loss."""
-        names, device = list(self._rows), self._device
+        names, refused = list(self.parameters), self.refused
+        device = self.parameters[names[0]].device
 
         def number(value: float) -> Tensor:  # filled on the device: a copy to it would wait
             return torch.full((), value, dtype=torch.float64, device=device)
 
-        norms = torch.cat(self._norms, dim=1) if self._norms else number(0).expand(len(names), 0)
+        norms = self._norms(device)
         samples, zero = norms.shape[1], number(0)
         faults = [
             number(1)

@@ -1,0 +1,203 @@
+"""Which axis of an output counts the samples. Equal sizes prove nothing, so this finds out."""
+
+import copy
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from gradvar.torch._capture import graph, moves
+from gradvar.torch._capture.nodes import Edge, Unsupported, operation
+from gradvar.torch._capture.owners import Ids, Owners
+
+# The name under which each kind of layer saves its input.
+_LAYERS = {"Mm": "self", "Addmm": "mat1", "Convolution": "input", "Embedding": "indices"}
+
+
+class Call(NamedTuple):
+    """A call of the model. `batch` is the argument that holds the samples, if one does: on
+    batch_axis, or else in the rows that `row_ids` deals out."""
+
+    model: torch.nn.Module
+    arguments: Any
+    keywords: Any
+    batch: Tensor | None
+    row_ids: Ids | None
+    samples: int
+    outputs_of: Callable[[Any], list[Tensor]]
+
+
+class _Verdict(enum.IntEnum):
+    """What the graph says of an axis."""
+
+    EXCLUDED = 0  # it is a layer's features
+    DOUBTED = 1  # its indices mix before they reach any layer, or lead to other samples
+    POSSIBLE = 2
+    PROVED = 3  # it leads to the batch's samples
+
+
+class SampleAxes:
+    def __init__(self, batch_axis: int) -> None:
+        self._batch_axis = batch_axis
+        self._known: dict[tuple[int, int], int] = {}  # by an output's place and rank
+
+    def find(self, call: Call, outputs: Mapping[int, Tensor], has_others: bool) -> dict[int, int]:
+        """By the place of each output. One that only happens to have the right size is left out."""
+        found, changes = {}, functools.cache(functools.partial(self._changes, call))
+        for place, output in outputs.items():
+            key = (place, output.ndim)
+            axes = [axis for axis, size in enumerate(output.shape) if size == call.samples]
+            if call.samples == 1:
+                found[place] = axes[0]
+                continue
+            if self._known.get(key) in axes:
+                axes = [self._known[key]]
+            is_optional = len(outputs) > 1 or has_others
+            if len(axes) > 1 or is_optional:
+                verdicts = {a: self._verdict(call, output, a, len(axes) > 1) for a in axes}
+                best = max(verdicts.values())
+                if is_optional and best <= _Verdict.DOUBTED:
+                    continue
+                least = best if best == _Verdict.PROVED else min(best, _Verdict.DOUBTED)
+                axes = [axis for axis in axes if verdicts[axis] >= least]
+            for sample in (0, call.samples - 1):  # the first may be all padding, say
+                if len(axes) > 1:
+                    change = changes(sample).get(place)
+                    axes = [axis for axis in axes if _is_confined(change, axis, sample)] or axes
+            if len(axes) > 1:
+                raise Unsupported(
+                    f"axes {axes} of the model's output of shape {tuple(output.shape)} could each "
+                    "count the samples; give samples= a function that returns the sample indices "
+                    "of the output's leading axes"
+                )
+            found[place] = self._known[key] = axes[0]
+        return found
+
+    def _verdict(self, call: Call, output: Tensor, axis: int, is_thorough: bool) -> _Verdict:
+        claim = {
+            (output.grad_fn, output.output_nr): Owners.along(
+                np.arange(call.samples), axis, output.ndim
+            )
+        }
+        verdict = _Verdict.DOUBTED
+        for node, _, owners in graph.foresee(claim, lambda node: bool(node.next_functions)):
+            name = operation(node)
+            if name not in _LAYERS:
+                ends = all(
+                    above is None or not above.next_functions for above, _ in node.next_functions
+                )
+                verdict = _Verdict.POSSIBLE if ends or moves.move_for(name) is None else verdict
+                continue
+            features = owners.ids.ndim - 1 if name == "Embedding" else 1
+            has_weight = name not in ("Mm", "Addmm") or _is_weight(node.next_functions[-1][0])
+            if has_weight and features in owners.axes:
+                return _Verdict.EXCLUDED
+            verdict = _Verdict.POSSIBLE
+            if not is_thorough:
+                break
+            if (
+                call.batch is not None
+                and call.row_ids is None
+                and (agrees := self._agrees(call.batch, node, name, owners)) is not None
+            ):
+                # The one path that was taken may carry only zeros, as under torch.where.
+                return _Verdict.PROVED if agrees else _Verdict.DOUBTED
+        return verdict
+
+    def _agrees(self, batch: Tensor, node: Any, name: str, owners: Owners) -> bool | None:
+        """If the layer's input is a view of the batch, addresses tell which sample each row is."""
+        try:
+            inputs = Edge(node, 0, 0, (), ()).saved(_LAYERS[name])
+        except Unsupported:
+            return None
+        is_plain = inputs is not None and inputs.layout == batch.layout == torch.strided
+        if (
+            not is_plain
+            or inputs.untyped_storage().data_ptr() != batch.untyped_storage().data_ptr()
+        ):
+            return None
+        if name == "Convolution" and owners.axes != (0,):
+            return False
+        step = batch.stride(self._batch_axis)
+        extent = sum(
+            (n - 1) * s for n, s in zip(batch.shape, batch.stride(), strict=True) if s < step
+        )
+        if extent >= step or not set(owners.axes) <= set(
+            range(inputs.ndim if name == "Embedding" else 1)
+        ):
+            return None
+        places = np.indices(owners.ids.shape, sparse=True)
+        offsets = sum(places[axis] * inputs.stride(axis) for axis in owners.axes)
+        offsets = offsets + inputs.storage_offset() - batch.storage_offset()
+        for larger in sorted((s for s in batch.stride() if s > step), reverse=True):
+            offsets = offsets % larger
+        return bool(((offsets // step == owners.ids) | (owners.ids < 0)).all())
+
+    def _changes(self, call: Call, sample: int) -> dict[int, Tensor]:
+        """How the outputs change when one sample does, from two more forward passes."""
+        leaves, nesting = tree_flatten((call.arguments, call.keywords))
+        is_plain = all(isinstance(each, Tensor | int | float | str | None) for each in leaves)
+        if call.batch is None or not is_plain:  # such as a cache, which a pass would change
+            return {}
+        altered = call.batch.detach().clone()
+        own: Any = (slice(None),) * self._batch_axis + (sample,)
+        if call.row_ids is not None:
+            own = torch.from_numpy(call.row_ids == sample)
+        if altered.is_floating_point():
+            altered[own] = 0.75 * altered[own] + 0.125
+        else:
+            altered[own] = torch.where(altered[own] == altered.max(), altered.min(), altered.max())
+        device, results = altered.device, []
+        for batch in (call.batch, altered):
+            given = [batch if each is call.batch else each for each in leaves]
+            given = [each.clone() if isinstance(each, Tensor) else each for each in given]
+            arguments, keywords = tree_unflatten(given, nesting)
+            devices = [] if device.type == "cpu" else [device]
+            with torch.no_grad(), torch.random.fork_rng(devices):
+                try:
+                    results.append(
+                        call.outputs_of(_twin(call.model).forward(*arguments, **keywords))
+                    )
+                except Exception:
+                    return {}
+        pairs = enumerate(zip(*results, strict=False))
+        return {
+            place: (a - b).abs()
+            for place, (a, b) in pairs
+            if a.shape == b.shape and a.is_floating_point()
+        }
+
+
+def _is_weight(node: Any) -> bool:
+    while node is not None and operation(node) in ("T", "ToCopy"):
+        node = node.next_functions[0][0]
+    return node is None or not node.next_functions
+
+
+def _is_confined(change: Tensor | None, axis: int, index: int) -> bool:
+    """To that index of the axis, apart from rounding."""
+    if change is None:
+        return False
+    sizes = change.nan_to_num().movedim(axis, 0).reshape(change.shape[axis], -1).amax(1)
+    return int((sizes >= 1e-2 * sizes[index]).sum()) == 1
+
+
+def _twin(module: torch.nn.Module) -> torch.nn.Module:
+    """It has buffers and attributes of its own. It shares the parameters, except for those that
+    start at zero, which could hide every change."""
+    twin = object.__new__(type(module))
+    state = {
+        k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()
+    }
+    vars(twin).update(state)
+    for name, parameter in module._parameters.items():
+        if parameter is not None and parameter.is_floating_point() and not parameter.any():
+            twin._parameters[name] = torch.nn.Parameter(0.02 * torch.randn_like(parameter))
+    twin._buffers = {k: None if v is None else v.clone() for k, v in module._buffers.items()}
+    twin._modules = {k: None if v is None else _twin(v) for k, v in module._modules.items()}
+    return twin

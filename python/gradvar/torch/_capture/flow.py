@@ -1,0 +1,243 @@
+"""What one node's backward does to the samples: from what arrived at it to what leaves it.
+
+While each entry of a gradient belongs to one sample, only its owners travel with it. At an input
+that the samples share, a rule turns it into per-sample gradients, and from there those travel.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradvar.torch._capture import factors, functions, loop, moves, probe, rules
+from gradvar.torch._capture.factors import Outer, Shared
+from gradvar.torch._capture.graph import Vertex, takes_data
+from gradvar.torch._capture.nodes import Run, Unsupported
+from gradvar.torch._capture.owners import NOBODY, Owners, joined
+
+# A reason stands for a gradient that has no per-sample form.
+Outcome = Owners | Shared | str
+
+_BATCH_NORM = (
+    "BatchNorm in training mode mixes the samples; use eval mode or GroupNorm, or select the "
+    "parameters after the last one"
+)
+_FEATURES = (
+    "the output axis that was taken for the samples holds a layer's features; have the model "
+    "return its samples on batch_axis, or say how many there are with samples="
+)
+_VALUE_FREE = ("Add", "Sub", "Expand", "Repeat", "Embedding")  # a probe would only say "mixed"
+_HEAVY = ("Convolution", *moves.PRODUCTS)
+
+
+class Delivery(NamedTuple):
+    """One consumer's share of the gradient of a node's output."""
+
+    output: int
+    gradient: Tensor
+    outcome: Outcome
+
+
+def differs(arrived: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Nothing if `arrived` is plainly the sum of the parts; else a flag, left on the device."""
+    if len(parts) == 1 and parts[0] is arrived:
+        return []
+    arrived = arrived.to_dense()
+    if not parts:
+        return [arrived.count_nonzero() > 0]
+    gap = arrived.to(torch.promote_types(arrived.dtype, torch.float32), copy=True)
+    for part in parts:
+        gap -= part
+    coarsest = max(torch.finfo(t.dtype).eps for t in (arrived, *parts))
+    size = sum(torch.linalg.vector_norm(part.to_dense(), dtype=gap.dtype) for part in parts)
+    return [torch.linalg.vector_norm(gap) > max(8, len(parts)) * coarsest * size]
+
+
+def gathered(arrived: Tensor, deliveries: Sequence[Delivery], samples: int) -> Shared:
+    """The per-sample gradients of a shared tensor, checked against its real gradient."""
+    total = Shared(flags=differs(arrived, [delivery.gradient for delivery in deliveries]))
+    for _, gradient, outcome in deliveries:
+        if isinstance(outcome, str):
+            raise Unsupported(outcome)
+        total.add(
+            factors.whole(outcome, samples, gradient) if isinstance(outcome, Owners) else outcome
+        )
+    return total
+
+
+def outcomes(
+    run: Run, vertex: Vertex, deliveries: Sequence[Delivery], samples: int
+) -> dict[int, Outcome]:
+    """For each slot that leads to a parameter and got a gradient."""
+    leaving = run.leaving
+    slots = [
+        slot
+        for slot, source in enumerate(vertex.sources)
+        if source and (gradient := leaving[slot]) is not None and gradient.numel()
+    ]
+    by_output: dict[int, list[Delivery]] = defaultdict(list)
+    for delivery in deliveries:
+        if isinstance(delivery.outcome, str):
+            return dict.fromkeys(slots, delivery.outcome)
+        by_output[delivery.output].append(delivery)
+    if not slots:
+        return {}
+    arriving = {o: g for o, g in enumerate(run.arriving) if g is not None and g.numel()}
+    owners = {}
+    for output, gradient in arriving.items():
+        found = None if vertex.is_weight else _owners(vertex, output, by_output[output], gradient)
+        if found is None:
+            shared = {o: gathered(g, by_output[o], samples) for o, g in arriving.items()}
+            return {**_from_shared(run, vertex, shared, slots)}
+        owners[output] = found
+    return _from_owned(run, vertex, owners, samples, slots)
+
+
+def _owners(
+    vertex: Vertex, output: int, deliveries: list[Delivery], gradient: Tensor
+) -> Owners | None:
+    """Gradient that no consumer has announced, as from a loss on a hidden layer, goes by these."""
+    if not deliveries:
+        return vertex.claims.get(output) or _nobody(gradient)
+    each = [d.outcome for d in deliveries if isinstance(d.outcome, Owners)]
+    if len(each) < len(deliveries):
+        return None
+    found = each[0] if len(each) == 1 else joined(each)
+    if found is None:  # a move may name an owner for a zero
+        zeros = ((d.gradient.to_dense() == 0).cpu().numpy() for d in deliveries)
+        found = joined(Owners(np.where(z, NOBODY, o.ids)) for z, o in zip(zeros, each, strict=True))
+    if found is not None and output in vertex.claims:
+        return found.joined(vertex.claims[output]) or found
+    return found
+
+
+def _nobody(gradient: Tensor | None) -> Owners:
+    assert gradient is not None
+    return Owners.along(NOBODY, 0, gradient.ndim)
+
+
+def _moved(run: Run, move: moves.Move, owners: dict[int, Owners], slot: int) -> Owners | None:
+    leaving = run.leaving[slot]
+    if run.operation == "AsStrided" and leaving is not None and not leaving.is_contiguous():
+        return None
+    return joined([move(run.edge(output, slot), each) for output, each in owners.items()])
+
+
+def _from_owned(
+    run: Run, vertex: Vertex, owners: dict[int, Owners], samples: int, slots: list[int]
+) -> dict[int, Outcome]:
+    name, move = run.operation, moves.move_for(run.operation)
+    soles = {each.sole for each in owners.values()}
+    if soles <= {NOBODY}:
+        return {slot: _nobody(run.leaving[slot]) for slot in slots}
+    if "BatchNorm" in name and _mixes_samples(run, owners):
+        return dict.fromkeys(slots, _BATCH_NORM)
+
+    found: dict[int, Outcome] = {}
+    shared, doubtful = [], []
+    sole = soles.pop() if len(soles) == 1 else None
+    for slot in slots:
+        source = vertex.sources[slot]
+        assert source is not None
+        if source[0].is_weight:
+            shared.append(slot)
+        elif move and (moved := _moved(run, move, owners, slot)):
+            found[slot] = moved
+        elif sole is not None:
+            found[slot] = Owners.along(sole, 0, len(run.edge(next(iter(owners)), slot).input_shape))
+        elif name not in _VALUE_FREE and takes_data(run.node.next_functions[slot][0], source[0]):
+            doubtful.append(slot)
+        else:
+            shared.append(slot)
+    if doubtful:
+        for slot, probed in probe.find_owners(run, owners, samples, doubtful, not move).items():
+            found.update({slot: probed}) if probed else shared.append(slot)
+
+    without_rule = []
+    for slot in shared:
+        if (outcome := _by_rule(run, vertex, owners, samples, slot)) is not None:
+            found[slot] = outcome
+        elif sole is not None:
+            found[slot] = Owners.along(sole, 0, len(run.edge(next(iter(owners)), slot).input_shape))
+        else:
+            without_rule.append(slot)
+    if without_rule:
+        for slot, stacked in loop.by_owner(run, owners, samples, without_rule).items():
+            # A backward that is not linear defeats the marks, and may still keep samples apart.
+            apart = loop.owners_of(stacked.stack()) if slot in doubtful and run.is_custom else None
+            found[slot] = apart or stacked
+    return found
+
+
+def _mixes_samples(run: Run, owners: dict[int, Owners]) -> bool:
+    """SyncBatchNorm is a custom function, which exists only in training mode."""
+    if run.is_custom:
+        return True
+    channels = [each.collapsed(set(each.axes) - {1}) for each in owners.values()]
+    return moves.uses_batch_statistics(run.node) and any(ids is None for ids in channels)
+
+
+def _by_rule(
+    run: Run, vertex: Vertex, owners: dict[int, Owners], samples: int, slot: int
+) -> Outcome | None:
+    gradient, source = run.arriving[0], vertex.sources[slot]
+    if list(owners) != [0] or gradient is None or source is None:
+        return None
+    edge = run.edge(0, slot)
+    is_layer = run.operation in ("Mm", "Addmm") and source[0].is_weight and moves.operand(edge) == 1
+    if is_layer and 1 in owners[0].axes:
+        return _FEATURES
+    use = rules.Use(edge, gradient.detach().to_dense(), owners[0], samples)
+    return rules.factors_of(run.operation, use)
+
+
+def _from_shared(
+    run: Run, vertex: Vertex, shared: dict[int, Shared], slots: list[int]
+) -> dict[int, Shared]:
+    inherited = Shared()
+    for each in shared.values():
+        inherited.add(Shared([], each.flags, each.looped))
+    if "BatchNorm" in run.operation and (run.is_custom or moves.uses_batch_statistics(run.node)):
+        raise Unsupported(_BATCH_NORM)
+    shared = {output: each for output, each in shared.items() if each.parts}
+    found = {slot: Shared() for slot in slots}
+    by_node = [slot for slot in slots if not _push(run, shared, slot, found[slot])]
+    if by_node:
+        found |= loop.by_stack(
+            run, {output: each.stack() for output, each in shared.items()}, by_node
+        )
+    for slot, result in found.items():
+        result.add(inherited)
+        if not vertex.is_weight and _repeats_the_model(run, vertex, slot, result):
+            result.looped = result.looped or run.operation
+    return found
+
+
+def _push(run: Run, shared: dict[int, Shared], slot: int, result: Shared) -> bool:
+    for output, each in shared.items():
+        edge = run.edge(output, slot)
+        if any(g is not None and g.is_complex() for g in (run.arriving[output], run.leaving[slot])):
+            return False
+        parts = each.parts if len(each.parts) == 1 else factors.concatenated(each.parts)
+        for part in parts:
+            if (pushed := functions.pushed(run.operation, edge, part)) is None:
+                return False
+            result.parts.append(pushed)
+    return True
+
+
+def _repeats_the_model(run: Run, vertex: Vertex, slot: int, result: Shared) -> bool:
+    """Whether an operation on activations ran for each sample, as it must where samples mix."""
+    formed = any(isinstance(part, Outer) and part.right is None for part in result.parts)
+    grew = _size([run.leaving[slot]]) > _size(run.arriving) and run.operation not in moves.WINDOWS
+    is_costly = run.operation in _HEAVY or (
+        grew and run.operation not in ("Embedding", *moves.INDEXING)
+    )
+    return formed and is_costly and takes_data(run.node, vertex)
+
+
+def _size(gradients: Iterable[Tensor | None]) -> int:
+    return sum(gradient.numel() for gradient in gradients if gradient is not None)

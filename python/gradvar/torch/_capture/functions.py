@@ -1,0 +1,173 @@
+"""Pushing per-sample gradients through a function that all samples share, towards its parameters.
+
+Such a function is a transpose or a cast, a merged low-rank update, a weight norm, or a table that
+is read once and then broadcast. Factors stay factors wherever an operation acts on one side at a
+time. Elsewhere the gradients of that one tensor are formed, and the operation runs on each.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradvar.torch._capture import factors, moves, rules
+from gradvar.torch._capture.factors import Outer, Part
+from gradvar.torch._capture.nodes import Edge
+from gradvar.torch._capture.owners import Owners
+
+Push = Callable[[Edge, Outer], Part | None]
+
+COPIES = ("ToCopy", "Clone", "Alias")
+
+
+def _holder(part: Outer, axis: int) -> str | None:
+    """The side that alone has an axis. One of length 1 goes with the next, to keep sides apart."""
+    for at in range(part.lead + axis, part.left.ndim):
+        left, right = part.left.shape[at] > 1, part.right is not None and part.right.shape[at] > 1
+        if left and right and at == part.lead + axis:
+            return None
+        if left or right:
+            return "left" if left else "right"
+    return "left"
+
+
+def _on_axis(part: Outer, axis: int, length: int, change: Callable[[Tensor, int], Tensor]) -> Outer:
+    """A linear map of one axis, which `change` applies to a side, given the axis's place there."""
+    holder = _holder(part, axis)
+    if holder is None:
+        part, holder = Outer.of_stack(part.stack()), "left"
+    shape = (*part.shape[:axis], length, *part.shape[axis + 1 :])
+    side = change(getattr(part, holder), part.lead + axis)
+    left, right = (side, part.right) if holder == "left" else (part.left, side)
+    return Outer(part.rows, left, right, shape, shape)
+
+
+def _times(part: Outer, factor: Tensor | float) -> Outer:
+    if not isinstance(factor, Tensor):
+        return part if factor == 1 else replace(part, left=part.left * factor)
+    varying = [axis for axis in range(-factor.ndim, 0) if factor.shape[axis] > 1]
+    if all(part.left.shape[axis] > 1 for axis in varying):
+        return replace(part, left=part.left * factor)
+    if part.right is not None and all(part.right.shape[axis] > 1 for axis in varying):
+        return replace(part, right=part.right * factor)
+    return Outer.of_stack(part.stack() * factor)
+
+
+def _unbroadcast(edge: Edge, part: Outer) -> Outer:
+    aligned = (1,) * (len(part.shape) - len(edge.input_shape)) + tuple(edge.input_shape)
+    for axis, size in enumerate(aligned):
+        if size != part.shape[axis]:
+            part = _on_axis(part, axis, 1, lambda side, at: side.sum(at, keepdim=True))
+    return part.reshaped(edge.input_shape)
+
+
+def _permuted(edge: Edge, part: Outer) -> Outer:
+    order = [*range(part.lead), *(part.lead + axis for axis in moves.permutation(edge))]
+    return part.changed(lambda side: side.permute(order), edge.input_shape)
+
+
+def _window(edge: Edge, part: Outer) -> Part:
+    axis, place = moves.window(edge)
+    length = edge.input_shape[axis]
+    if isinstance(place, int):
+        part = part.reshaped((*part.shape[:axis], 1, *part.shape[axis:]))
+        place = slice(place % length, place % length + 1)
+    if part.shape[axis] == length:
+        return part
+
+    def padded(side: Tensor, at: int) -> Tensor:
+        result = factors.new_zeros(side, (*side.shape[:at], length, *side.shape[at + 1 :]))
+        result[(slice(None),) * at + (place,)] = side
+        return result
+
+    return _on_axis(part, axis, length, padded)
+
+
+def _joined(edge: Edge, part: Outer) -> Part | None:
+    if (found := moves.joined_window(edge)) is None:
+        return None
+    axis, place = found
+    span = place if isinstance(place, slice) else slice(place, place + 1)
+    part = _on_axis(
+        part, axis, span.stop - span.start, lambda side, at: side[(slice(None),) * at + (span,)]
+    )
+    return part.reshaped(edge.input_shape)
+
+
+def _added(sign: int) -> Push:
+    def push(edge: Edge, part: Outer) -> Part:
+        return _unbroadcast(
+            edge, _times(part, sign * edge.node._saved_alpha) if edge.slot else part
+        )
+
+    return push
+
+
+def _multiplied(edge: Edge, part: Outer) -> Part:
+    return _unbroadcast(edge, _times(part, edge.saved("self" if edge.slot else "other")))
+
+
+def _divided(edge: Edge, part: Outer) -> Part | None:
+    if edge.slot or getattr(edge.node, "_saved_rounding_mode", None):
+        return None
+    divisor = edge.saved("other")
+    return _unbroadcast(
+        edge,
+        _times(
+            part,
+            1 / torch.as_tensor(divisor).to(torch.promote_types(part.left.dtype, torch.float32)),
+        ),
+    )
+
+
+def _product(edge: Edge, part: Outer) -> Part | None:
+    side = moves.operand(edge)
+    part = _times(part, getattr(edge.node, "_saved_beta" if side < 0 else "_saved_alpha", 1))
+    if side < 0:
+        return _unbroadcast(edge, part)
+    matrix = edge.saved(rules.other_operand(edge)).to_dense()
+    matrix = matrix if side else matrix.mT
+
+    def contracted(factor: Tensor, at: int) -> Tensor:
+        wide = torch.promote_types(factor.dtype, matrix.dtype)
+        return torch.matmul(factor.movedim(at, -1).to(wide), matrix.to(wide)).movedim(-1, at)
+
+    return _on_axis(part, 1 - side, matrix.shape[1], contracted)
+
+
+def _lookup(edge: Edge, part: Outer) -> Part | None:
+    if (found := rules.lookup(edge)) is None:
+        return None
+    stack, (index, table, padding) = part.stack(), found
+    owners = Owners.along(np.arange(len(stack)), 0, stack.ndim)
+    index = index.expand(len(stack), *index.shape)
+    shared = factors.looked_up(owners, len(stack), stack, index, table, padding)
+    return shared.parts[0].reshaped(edge.input_shape) if shared else None
+
+
+_PUSHES: dict[str, Push] = {
+    **dict.fromkeys(moves.PERMUTATIONS, _permuted),
+    **dict.fromkeys(moves.WINDOWS, _window),
+    **dict.fromkeys(("Embedding", *moves.INDEXING), _lookup),
+    **dict.fromkeys(("Mm", "Addmm"), _product),
+    **dict.fromkeys(("Cat", "Stack"), _joined),
+    "Expand": _unbroadcast,
+    "Add": _added(1),
+    "Sub": _added(-1),
+    "Mul": _multiplied,
+    "Div": _divided,
+}
+
+
+def pushed(operation: str, edge: Edge, part: Part) -> Part | None:
+    """From a part of an output's gradients to the input's. None if the node itself must do it."""
+    if operation in moves.RESHAPES or operation in COPIES:
+        return part.reshaped(edge.input_shape)
+    if operation not in _PUSHES or not math.prod(edge.input_shape):
+        return None
+    if not isinstance(part, Outer) or part.axes != part.shape:
+        part = Outer.of_stack(part.stack())
+    return _PUSHES[operation](edge, part)

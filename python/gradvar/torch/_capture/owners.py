@@ -1,0 +1,153 @@
+"""Which sample each entry of a gradient belongs to. Plain index arithmetic, on the host."""
+
+import functools
+import itertools
+import math
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.signedinteger[Any]]
+Shape = tuple[int, ...]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+NOBODY = -1  # owns the entries that no sample's loss reaches. They agree with any owner
+
+
+def _remembered(method: _Method) -> _Method:
+    """A model's layers repeat, and so do the questions that they ask of the same owners."""
+
+    @functools.wraps(method)
+    def look_up(self: "Owners", *arguments: Any) -> Any:
+        key = (method, arguments)
+        if key not in self._answers:
+            self._answers[key] = method(self, *arguments)
+        return self._answers[key]
+
+    return cast(_Method, look_up)
+
+
+def regrouped(small: Shape, old: Shape, new: Shape) -> tuple[Shape, Shape]:
+    """For an array of shape `small` that broadcasts to `old`, when `old` is reshaped to `new`:
+    the least that it must be expanded to, and its shape afterwards."""
+    old_ends, new_ends = ([*itertools.accumulate(shape, operator.mul)] for shape in (old, new))
+    ends = sorted({*old_ends} & {*new_ends})  # of the runs of axes that only mix with each other
+    varying = {bisect_left(ends, end) for end, n in zip(old_ends, small, strict=True) if n > 1}
+
+    def kept(shape: Shape, own_ends: list[int]) -> Shape:
+        pairs = zip(shape, own_ends, strict=True)
+        return tuple(size if bisect_left(ends, end) in varying else 1 for size, end in pairs)
+
+    return kept(old, old_ends), kept(new, new_ends)
+
+
+class Owners:
+    """Immutable. Methods give None where an entry would mix several samples.
+
+    Attributes:
+        ids: the sample of each entry. It has the gradient's rank, and broadcasts to its shape.
+        axes: those on which `ids` is longer than 1.
+    """
+
+    __slots__ = ("_answers", "axes", "ids")
+
+    def __init__(self, ids: Any) -> None:
+        ids = np.asarray(ids)
+        if not ids.size:
+            ids = np.full((1,) * ids.ndim, NOBODY)
+        for axis, size in enumerate(ids.shape):
+            if size > 1:
+                first = ids[(slice(None),) * axis + (slice(1),)]
+                ids = first if ids.strides[axis] == 0 or (ids == first).all() else ids
+        self.ids: Ids = ids
+        self.axes = tuple(axis for axis, size in enumerate(ids.shape) if size > 1)
+        self._answers: dict[Any, Any] = {}
+
+    @classmethod
+    def along(cls, ids: Any, axis: int, rank: int) -> "Owners":
+        """From ids for the axes that start at `axis`."""
+        shape = np.shape(ids)
+        return cls(np.reshape(ids, (1,) * axis + shape + (1,) * (rank - axis - len(shape))))
+
+    @property
+    def sole(self) -> int | None:
+        """The owner of all entries, if there is one."""
+        return None if self.axes else int(self.ids.item())
+
+    def collapsed(self, axes: Iterable[int]) -> Ids | None:
+        """The ids of a sum over these axes, which stay, with length 1."""
+        axes = tuple(axes)
+        highest = self.ids.max(axis=axes, keepdims=True) if axes else self.ids
+        return None if axes and ((self.ids != highest) & (self.ids >= 0)).any() else highest
+
+    @_remembered
+    def mapped(self, sources: tuple[int | None, ...], shape: Shape) -> "Owners | None":
+        """For a gradient of `shape`, each of whose axes follows one of ours by index, or none.
+
+        Each of its entries may draw on the whole of our other axes.
+        """
+        kept = {
+            axis: source
+            for axis, source in enumerate(sources)
+            if source in self.axes and self.ids.shape[source] == shape[axis]
+        }
+        if len(shape) == self.ids.ndim and kept == {axis: axis for axis in self.axes}:
+            return self
+        ids = self.collapsed(axis for axis in self.axes if axis not in kept.values())
+        if ids is None:
+            return None
+        ids = np.moveaxis(ids, list(kept.values()), range(len(kept)))
+        return Owners(ids.reshape([n if axis in kept else 1 for axis, n in enumerate(shape)]))
+
+    def unbroadcast(self, shape: Shape) -> "Owners | None":
+        """For an input of `shape` that was broadcast to the gradient's."""
+        return self.mapped(tuple(range(self.ids.ndim - len(shape), self.ids.ndim)), shape)
+
+    @_remembered
+    def reshaped(self, old: Shape, new: Shape) -> "Owners":
+        expanded, shape = regrouped(self.ids.shape, old, new)
+        return Owners(np.broadcast_to(self.ids, expanded).reshape(shape))
+
+    def scattered(self, places: Ids, shape: Shape) -> "Owners | None":
+        """For an array of `shape`, from whose flat indices `places` our entries were read."""
+        places, ids = np.broadcast_arrays(places, self.ids)
+        places, ids = places[ids >= 0], ids[ids >= 0]
+        result = np.full(math.prod(shape), NOBODY)
+        result[places] = ids
+        return Owners(result.reshape(shape)) if (result[places] == ids).all() else None
+
+    def joined(self, other: "Owners") -> "Owners | None":
+        """For the sum of two gradients."""
+        return self if other is self else self._joined(other)
+
+    @_remembered
+    def _joined(self, other: "Owners") -> "Owners | None":
+        if np.array_equal(self.ids, other.ids):
+            return self
+        clash = (self.ids != other.ids) & (self.ids >= 0) & (other.ids >= 0)
+        return None if clash.any() else Owners(np.maximum(self.ids, other.ids))
+
+    @_remembered
+    def pattern(self, samples: int) -> tuple[int, int] | None:
+        """(axis, inner), if an entry's owner is its index on that axis // inner % samples.
+
+        Such a gradient can be read in place, with the samples on an axis of their own.
+        """
+        for axis in self.axes:
+            ids = self.collapsed(other for other in self.axes if other != axis)
+            if ids is None or ids.size % samples:
+                continue
+            ids, rest = ids.reshape(-1), ids.size // samples
+            for inner in [rest, *(n for n in range(1, rest // 2 + 1) if rest % n == 0)]:
+                if ((ids == np.arange(len(ids)) // inner % samples) | (ids < 0)).all():
+                    return axis, inner
+        return None
+
+
+def joined(owners: Iterable[Owners | None]) -> Owners | None:
+    """For the sum of one or more gradients."""
+    return functools.reduce(lambda total, each: total and each and total.joined(each), owners)

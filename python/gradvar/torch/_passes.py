@@ -1,0 +1,163 @@
+"""The backward passes of one step: which of them count, and what each brings."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from gradvar.torch._capture import CALLED_TWICE, Backward, Trace, Unsupported, reason_for
+from gradvar.torch._tally import Tally
+
+_NOT_TRACED = (
+    "the gradient does not come from a monitored call of the model with one output entry per "
+    "sample. Call model(x) itself, once per backward(); return a tensor with the samples on "
+    "batch_axis; and run measured steps without torch.compile"
+)
+_HIDDEN_USE = (
+    "a reentrant checkpoint uses it through a function that does not show it; checkpoint the "
+    "module itself, or pass use_reentrant=False"
+)
+
+
+def _is_accumulated(parameter: Tensor) -> bool:
+    """Whether the running pass is backward(inputs=...), and not autograd.grad."""
+    try:
+        return torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
+    except RuntimeError:  # its answer under autograd.grad
+        return False
+
+
+class Pass(Backward):
+    """One backward pass. Its tally joins the step's only if it comes to its end.
+
+    Attributes:
+        accumulates: whether it is a backward(), which adds to .grad.
+        objection: why a call of the model that it has reached could not be traced.
+        is_excused: whether it has reached a call that is not to be counted.
+        arrived: the parameters that it has reached.
+    """
+
+    def __init__(self, variance: bool, is_mean: bool) -> None:
+        super().__init__()
+        self.tally, self._is_mean = Tally(variance), is_mean
+        # This guess stands only if no parameter is reached.
+        self.accumulates = bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
+        self.objection: str | None = None
+        self.is_excused = False
+        self.arrived: dict[str, Tensor] = {}
+        self._held: dict[str, Tensor] = {}  # the sum so far, where it comes in several shares
+        self._fed: Trace | None = None
+
+    def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
+        if not self.arrived:
+            self.accumulates = _is_accumulated(parameter)
+        is_again, self.arrived[name] = name in self.arrived, parameter
+        if name in self._held:
+            self._held[name] = self._held[name].to_dense() + gradient.detach()
+        elif is_again and self.traces:
+            self.tally.refused[name] = _HIDDEN_USE
+        elif all(trace.arrives_once(parameter) for trace in self.traces):
+            self._count(name, gradient)
+        else:
+            self._held[name] = gradient.detach().clone()
+
+    def _count(self, name: str, gradient: Tensor) -> None:
+        if self.is_excused and not self.traces and not self.objection:
+            return
+        try:
+            if self.objection or not self.traces:
+                raise Unsupported(self.objection or _NOT_TRACED)
+            with torch.no_grad():
+                trace, shared = self.take(self.arrived[name], gradient)
+                if shared.parts and (self._fed or trace) is not trace:
+                    raise Unsupported(CALLED_TWICE)
+                if shared.parts:
+                    self._fed = trace
+                factor = trace.samples if self._is_mean else 1
+                self.tally.add(trace, name, shared, gradient.detach(), factor)
+        except Exception as error:
+            self.tally.refused[name] = reason_for(error)
+
+    def finish(self) -> None:
+        while self._held:
+            self._count(*self._held.popitem())
+        # Samples count even if none of them went to, say, the one expert that is monitored.
+        for trace in [self._fed] if self._fed else self.traces:
+            self.tally.include(trace)
+
+
+class Passes:
+    """Those of one measured step.
+
+    Attributes:
+        scale: the scaler's factor, as it was during the passes.
+        discarded: each is true if zero_grad() threw away a pass that was counted.
+    """
+
+    def __init__(self, variance: bool, is_mean: bool, scaler: Any) -> None:
+        self._start: Callable[[], Pass] = functools.partial(Pass, variance, is_mean)
+        self._scaler = scaler
+        # Autograd owns each pass through its last callback, and so lets go of one that fails.
+        self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
+        self._backwards, self._grads = Tally(variance), Tally(variance)
+        self._has_backward = False
+        self._witness: tuple[Tensor, int] | None = None  # a parameter, and its .grad's version
+        self.scale: Tensor | None = None
+        self.discarded: list[Tensor | bool] = []
+
+    @property
+    def tally(self) -> Tally:
+        """Beside a backward(), autograd.grad serves a penalty or a log, and not the update."""
+        has_grads = self._grads.parameters or self._grads.refused
+        return self._grads if has_grads and not self._has_backward else self._backwards
+
+    def current(self, outer: Backward | None = None) -> Pass:
+        """The running pass. With `outer`, that is told to be a part of it."""
+        task = torch._C._current_graph_task_id()
+        if outer is not None:
+            self._running[task] = outer
+        running = self._running.get(task)
+        if (
+            running is None
+            and (running := self._running.setdefault(task, new := self._start())) is new
+        ):
+            end = functools.partial(self._end, new, self._was_cleared())
+            torch.autograd.Variable._execution_engine.queue_callback(end)
+        assert isinstance(running, Pass)
+        return running
+
+    def _was_cleared(self) -> Tensor | bool:
+        if self._witness is None:
+            return False
+        gradient, version = self._witness[0].grad, self._witness[1]
+        return gradient is None or (gradient._version != version and ~gradient.any())
+
+    def _end(self, ended: Pass, was_cleared: Tensor | bool) -> None:
+        is_counted = ended.traces or ended.tally.refused
+        if not is_counted or not (ended.arrived or ended.accumulates):
+            return
+        total = self._backwards if ended.accumulates else self._grads
+        try:
+            with torch.no_grad():
+                ended.finish()
+                total.merge(ended.tally)
+                if not ended.arrived:
+                    return
+                first = next(iter(ended.arrived.values()))
+                if self._scaler is not None:
+                    self.scale = self._scaler.scale(
+                        torch.ones((), dtype=torch.float64, device=first.device)
+                    )
+        except Exception as error:
+            total.refused |= dict.fromkeys(
+                ended.arrived or ended.tally.parameters, reason_for(error)
+            )
+        if ended.accumulates and ended.arrived:
+            self._has_backward = True
+            self.discarded.append(was_cleared)
+            first = next(iter(ended.arrived.values()))
+            self._witness = None if first.grad is None else (first, first.grad._version)
