@@ -281,7 +281,7 @@ def whole(owners: Owners, samples: int, gradient: Tensor) -> Shared:
     gradient = gradient.to_dense()
     if owners.sole == NOBODY:
         return Shared([], [gradient.count_nonzero() > 0])
-    if owners.sole is not None:
+    if owners.sole is not None and not gradient.is_complex():
         return summed(owners, samples, gradient, None, tuple(range(gradient.ndim)))
     # Entries without an owner go to a spare sample at the end.
     stack = new_zeros(gradient, (samples + 1, *gradient.shape))

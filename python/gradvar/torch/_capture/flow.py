@@ -85,7 +85,7 @@ def outcomes(
         by_output[delivery.output].append(delivery)
     if not slots:
         return {}
-    arriving = {o: g for o, g in enumerate(run.arriving) if g is not None and g.numel()}
+    arriving = {o: g for o, g in enumerate(run.arriving) if g is not None and _has_values(g)}
     owners = {}
     for output, gradient in arriving.items():
         found = None if vertex.is_weight else _owners(vertex, output, by_output[output], gradient)
@@ -94,6 +94,10 @@ def outcomes(
             return {**_from_shared(run, vertex, shared, slots)}
         owners[output] = found
     return _from_owned(run, vertex, owners, samples, slots)
+
+
+def _has_values(gradient: Tensor) -> bool:
+    return gradient.numel() > 0 and not gradient._is_zerotensor()
 
 
 def _owners(

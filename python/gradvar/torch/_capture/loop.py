@@ -67,9 +67,7 @@ def by_stack(run: Run, stacks: Mapping[int, Tensor], slots: list[int]) -> dict[i
     samples = len(next(iter(stacks.values())))
 
     def shares(sample: int) -> dict[int, Tensor]:
-        return {
-            o: stack[sample].to(run.arriving[o], copy=run.is_custom) for o, stack in stacks.items()
-        }
+        return {o: stack[sample].to(run.arriving[o], copy=True) for o, stack in stacks.items()}
 
     return _looped(run, slots, samples, range(samples), shares)
 

@@ -142,6 +142,8 @@ def _as_tuple(index: dict[int, Tensor]) -> tuple[Any, ...]:
 
 
 def _indexed(edge: Edge, owners: Owners) -> Owners | None:
+    if not edge.input_shape:
+        return _broadcast(edge, owners)
     index = advanced_index(edge)
     sources = _along(edge, list(index), max(each.ndim for each in index.values()))
     return _read(edge, owners, sources, lambda x: x[_as_tuple(index)])
@@ -154,6 +156,8 @@ def _take_along(values: Ids, index: Tensor, axis: int) -> Ids:
 
 
 def _gathered(edge: Edge, owners: Owners) -> Owners | None:
+    if not edge.input_shape or not edge.output_shape:
+        return owners.mapped((None,) * len(edge.input_shape), edge.input_shape)
     axis, name = edge.axis(), "index" if hasattr(edge.node, "_saved_index") else "indices"
     if any(edge.input_shape[a] != edge.output_shape[a] for a in owners.axes if a != axis):
         return None
@@ -277,7 +281,7 @@ def _normalised(edge: Edge, owners: Owners) -> Owners | None:
 
 
 def uses_batch_statistics(node: Any) -> bool:
-    return bool(getattr(node, "_saved_training", False))
+    return bool(getattr(node, "_saved_training", "WithUpdate" in type(node).__name__))
 
 
 def _batch_norm(edge: Edge, owners: Owners) -> Owners | None:

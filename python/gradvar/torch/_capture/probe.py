@@ -91,10 +91,9 @@ class _Experiment:
             size, gap = (_largest(x, owners.axes) for x in (low, low - high))
             # Not exact, because some GPU kernels add in a different order each time.
             limits = torch.finfo(trial.results[slot][0].dtype)
+            tolerance = max(4 * limits.eps, min(4e-3, limits.eps**0.5))
             underflow = limits.tiny * (32 * limits.eps if self._narrow else 2**32)
-            if not bool(
-                ((gap <= max(4e-3, 4 * limits.eps) * size + underflow) & gap.isfinite()).all()
-            ):
+            if not bool(((gap <= tolerance * size + underflow) & gap.isfinite()).all()):
                 return None
         return size
 

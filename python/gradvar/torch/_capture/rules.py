@@ -141,7 +141,7 @@ def lookup(edge: Edge) -> tuple[Tensor, int, int | None] | None:
             return None
         return edge.saved("indices"), edge.input_shape[0], _padding_row(edge)
     index = moves.advanced_index(edge)
-    if list(index) != list(range(len(index))):
+    if not edge.input_shape or list(index) != list(range(len(index))):
         return None
     flat, rows = index[0] % edge.input_shape[0], edge.input_shape[0]
     for axis in range(1, len(index)):
