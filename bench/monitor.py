@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import gradvar
+from bench import monitor_models
 from bench.harness import Contender, Run, relative_error, resident_megabytes
 from bench.monitor_hooks import Hooks
 
@@ -223,3 +224,5 @@ def main(run: Run) -> None:
         _measure(run, name)
         if not run.on_gpu and not run.quick:
             _memory(run, name)
+    for name in monitor_models.MODELS:
+        monitor_models.measure(run, name)

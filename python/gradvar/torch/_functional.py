@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -64,7 +63,7 @@ def _gradients_of(
     """From one loss per sample, whose graph this uses up."""
     samples, backward = len(losses), Backward()
     running = [backward]  # emptied afterwards, since a part of the graph may be the caller's
-    anchor = Anchor(losses, Owners(np.arange(samples)))
+    anchor = Anchor(losses, Owners.counting(samples, 0, 1))
     Trace([anchor], samples, parameters, lambda _: running[0] if running else None)
     try:
         with _own_passes():

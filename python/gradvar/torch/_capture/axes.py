@@ -80,9 +80,7 @@ class SampleAxes:
 
     def _verdict(self, call: Call, output: Tensor, axis: int, is_thorough: bool) -> _Verdict:
         claim = {
-            (output.grad_fn, output.output_nr): Owners.along(
-                np.arange(call.samples), axis, output.ndim
-            )
+            (output.grad_fn, output.output_nr): Owners.counting(call.samples, axis, output.ndim)
         }
         verdict = _Verdict.DOUBTED
         for node, _, owners in graph.foresee(claim, lambda node: bool(node.next_functions)):

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -142,7 +141,7 @@ def _lookup(edge: Edge, part: Outer) -> Part | None:
     if (found := rules.lookup(edge)) is None:
         return None
     stack, (index, table, padding) = part.stack(), found
-    owners = Owners.along(np.arange(len(stack)), 0, stack.ndim)
+    owners = Owners.counting(len(stack), 0, stack.ndim)
     index = index.expand(len(stack), *index.shape)
     shared = factors.looked_up(owners, len(stack), stack, index, table, padding)
     return shared.parts[0].reshaped(edge.input_shape) if shared else None

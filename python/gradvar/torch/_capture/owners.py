@@ -18,19 +18,47 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 NOBODY = -1  # owns the entries that no sample's loss reaches. They agree with any owner
 
 
-def _remembered(method: _Method) -> _Method:
-    """A model's layers repeat, and so do the questions that they ask of the same owners."""
+class _Memory(dict[Any, Any]):
+    """Layers repeat and so do steps, and with them the questions that are asked of owners.
 
+    Equal owners are one object in here. A key holds all that an answer depends on, so nothing in
+    it can go stale.
+    """
+
+    _BUDGET, _ENTRY = 2**24, 2**10  # bytes
+    _spent = 0
+
+    def canonical(self, owners: "Owners") -> "Owners":
+        ids = owners.ids.astype(np.int64, copy=False)
+        self.charge(2 * ids.nbytes)
+        same: Owners = self.setdefault((ids.shape, ids.tobytes()), owners)
+        return same
+
+    def charge(self, size: int) -> None:
+        self._spent += size + self._ENTRY
+        if self._spent > self._BUDGET:
+            self.clear()
+            self._spent = 0
+
+
+_memory = _Memory()
+
+
+def _remembered(method: _Method) -> _Method:
     @functools.wraps(method)
-    def look_up(self: "Owners", *arguments: Any) -> Any:
-        key = (method, arguments)
-        if key not in self._answers:
-            self._answers[key] = method(self, *arguments)
-        return self._answers[key]
+    def look_up(*arguments: Any) -> Any:
+        answer = _memory.get((method, arguments), _memory)
+        if answer is _memory:
+            answer = method(*arguments)
+            answer = _memory.canonical(answer) if isinstance(answer, Owners) else answer
+            _memory.charge(sum(each.ids.nbytes for each in arguments if isinstance(each, Owners)))
+            _memory[method, arguments] = answer
+        return answer
 
     return cast(_Method, look_up)
 
 
+@functools.lru_cache(4096)
 def regrouped(small: Shape, old: Shape, new: Shape) -> tuple[Shape, Shape]:
     """For an array of shape `small` that broadcasts to `old`, when `old` is reshaped to `new`:
     the least that it must be expanded to, and its shape afterwards."""
@@ -53,7 +81,7 @@ class Owners:
         axes: those on which `ids` is longer than 1.
     """
 
-    __slots__ = ("_answers", "axes", "ids")
+    __slots__ = ("axes", "ids")
 
     def __init__(self, ids: Any) -> None:
         ids = np.asarray(ids)
@@ -65,13 +93,18 @@ class Owners:
                 ids = first if ids.strides[axis] == 0 or (ids == first).all() else ids
         self.ids: Ids = ids
         self.axes = tuple(axis for axis, size in enumerate(ids.shape) if size > 1)
-        self._answers: dict[Any, Any] = {}
 
     @classmethod
     def along(cls, ids: Any, axis: int, rank: int) -> "Owners":
         """From ids for the axes that start at `axis`."""
         shape = np.shape(ids)
         return cls(np.reshape(ids, (1,) * axis + shape + (1,) * (rank - axis - len(shape))))
+
+    @classmethod
+    @_remembered
+    def counting(cls, samples: int, axis: int, rank: int) -> "Owners":
+        """One sample for each index of an axis."""
+        return cls.along(np.arange(samples), axis, rank)
 
     @property
     def sole(self) -> int | None:
@@ -95,14 +128,13 @@ class Owners:
             for axis, source in enumerate(sources)
             if source in self.axes and self.ids.shape[source] == shape[axis]
         }
-        if len(shape) == self.ids.ndim and kept == {axis: axis for axis in self.axes}:
-            return self
         ids = self.collapsed(axis for axis in self.axes if axis not in kept.values())
         if ids is None:
             return None
         ids = np.moveaxis(ids, list(kept.values()), range(len(kept)))
         return Owners(ids.reshape([n if axis in kept else 1 for axis, n in enumerate(shape)]))
 
+    @_remembered
     def unbroadcast(self, shape: Shape) -> "Owners | None":
         """For an input of `shape` that was broadcast to the gradient's."""
         return self.mapped(tuple(range(self.ids.ndim - len(shape), self.ids.ndim)), shape)

@@ -130,7 +130,7 @@ class Samples:
             call = call._replace(batch=first)
         for place, axis in self._axes.find(call, by_axis, bool(anchors)).items():
             tensor = by_axis[place]
-            anchors.append(Anchor(tensor, Owners.along(np.arange(count), axis, tensor.ndim)))
+            anchors.append(Anchor(tensor, Owners.counting(count, axis, tensor.ndim)))
         if count and not anchors:
             shapes = [tuple(data_of(each).shape) for each in outputs]
             wanted = f"{count} samples" if ids is None else f"sample indices of shape {ids.shape}"
