@@ -1,5 +1,6 @@
 """Each way to use a parameter, and the route that it takes."""
 
+import functools
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations
 
 from gradvar.torch import Monitor
+from gradvar.torch._capture import flow
 from torch_checks import Model, assert_report, check_model, looped, perturbed, squared_error
 
 
@@ -74,6 +76,18 @@ FACTORS = {
     "an indexed table": lambda: using(lambda s, x: s.t[x.abs().long()].sin(), t=(9, 2)),
     "a table gathered and broadcast": lambda: using(relative_bias, table=(5,)),
     "a slice of a table": lambda: using(lambda s, x: (x + s.p[1:5]).sin(), p=(7, 4)),
+    "stacked experts": lambda: using(
+        lambda s, x: (x @ s.w[0]).tanh() @ s.w[2].T @ s.w[0], w=(4, 4, 4)
+    ),
+    "overlapping slices": lambda: using(lambda s, x: (x @ s.w[:4]).tanh() @ s.w[2:], w=(6, 4)),
+    "a long unrolled loop": lambda: using(
+        lambda s, x: functools.reduce(
+            lambda h, t: (h @ s.w + (x @ s.v)[:, t % 4] + x[:, 0] * s.g).tanh(), range(14), x[:, 0]
+        ),
+        w=(4, 4),
+        v=(4, 4),
+        g=(4,),
+    ),
     "weight norm": lambda: parametrizations.weight_norm(nn.Linear(4, 3)),
     "weight norm of a convolution": lambda: parametrizations.weight_norm(nn.Conv1d(4, 3, 2)),
     "spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(4, 3)).eval(),
@@ -141,6 +155,12 @@ LOOPS = {
 def test_what_has_no_rule_runs_one_operation_per_sample(name):
     model, slow = LOOPS[name]()
     check_model(model, torch.randn(4, 4, 4), slow=slow)
+
+
+def test_forming_many_values_counts_as_slow(monkeypatch):
+    monkeypatch.setattr(flow, "_MANY_VALUES", 40)
+    model = parametrizations.weight_norm(nn.Linear(4, 3))
+    check_model(model, torch.randn(4, 4, 4), slow=["parametrizations.weight.original1"])
 
 
 def test_the_fused_node_of_rms_norm(python):

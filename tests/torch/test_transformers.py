@@ -16,7 +16,7 @@ EXPERTS = {
     **TOKENS,
     "intermediate_size": 24,
     "num_key_value_heads": 1,
-    "num_local_experts": 4,
+    "num_local_experts": 8,
 }
 BERT = {
     **TEXT,
@@ -36,17 +36,17 @@ def padded(samples, length):
     return {"input_ids": torch.randint(2, 50, mask.shape) * mask, "attention_mask": mask.long()}
 
 
-def check_changing_batches(model):
+def check_changing_batches(model, oracle=None, variance=False):
     """No hook of the user's sees a second backward pass, whatever the shapes and the data."""
     passes = []
-    with Monitor(model) as monitor:
+    with Monitor(model, variance=variance) as monitor:
         for samples, length in [(4, 6), (4, 6), (4, 9), (5, 5), (2, 3), (20, 4)]:
             inputs = padded(samples, length)
-            expected = looped(model, inputs)
+            expected = looped(oracle or model, inputs)
             handle = model.get_input_embeddings().weight.register_hook(passes.append)
             squared_error(model(**inputs)).mean().backward()
             handle.remove()
-            assert_report(monitor.step(), expected, False)
+            assert_report(monitor.step(), expected, variance)
             assert set(monitor.routes.values()) == {"factors"}
     assert len(passes) == 6
 
@@ -62,16 +62,13 @@ def test_sequence_classifiers(family, settings):
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
-def test_a_mixture_of_experts(experts, monkeypatch):
+@pytest.mark.parametrize("variance", [False, True])
+def test_a_mixture_of_experts(experts, variance):
     model = built("Mixtral", "CausalLM", EXPERTS, experts_implementation=experts)
-
-    def in_float64(_, inputs, looped=looped):  # which the grouped product does not take
-        twin = built("Mixtral", "CausalLM", EXPERTS, experts_implementation="eager")
-        twin.load_state_dict(model.state_dict())
-        return looped(twin, inputs)
-
-    monkeypatch.setitem(globals(), "looped", in_float64)
-    check_changing_batches(model)
+    # The grouped product takes no float64.
+    oracle = built("Mixtral", "CausalLM", EXPERTS, experts_implementation="eager")
+    oracle.load_state_dict(model.state_dict())
+    check_changing_batches(model, oracle, variance)
 
 
 @pytest.mark.parametrize("length", [4, 6])

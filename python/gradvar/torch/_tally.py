@@ -1,7 +1,9 @@
 """One step's running totals, over its backward passes and ranks. They stay on the device."""
 
+import math
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from gradvar._backend import Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator, snr_from_totals
+from gradvar.per_sample import PerSampleGradients
 from gradvar.torch._capture import Shared, Trace, Unsupported
 from gradvar.torch._messages import UNSEEN, Refusal
 from gradvar.torch._report import ParameterReport, Report
@@ -70,7 +73,7 @@ def _squared_norm(tensor: Tensor) -> Tensor:
     return norm
 
 
-def _accumulator(count: int, moments: tuple[Tensor, Tensor]) -> Accumulator:
+def _accumulator(count: int, moments: Iterable[Tensor]) -> Accumulator:
     """One that works in these two tensors, the mean and the squared deviations."""
     mean, deviations = (describe(tensor.view(-1), "moments") for tensor in moments)
     return Accumulator(mean.device, count, mean.tensor, deviations.tensor, None)
@@ -79,6 +82,38 @@ def _accumulator(count: int, moments: tuple[Tensor, Tensor]) -> Accumulator:
 def _add_alike(accumulator: Accumulator, count: int, gradient: Tensor) -> None:
     """Merges in `count` samples that all have this gradient."""
     accumulator.merge(_accumulator(count, (gradient, torch.zeros_like(gradient))))
+
+
+def _is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
+    return gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
+
+
+def _moments(
+    blocks: list[tuple[int, PerSampleGradients]], factor: float, arrived: Tensor, norms: Tensor
+) -> Tensor:
+    """The mean and the squared deviations of one pass. It also fills `norms`."""
+    moments: Tensor = Result(
+        "torch", blocks[0][1]._device(), (2, *arrived.shape), "float64"
+    ).finish()
+    sizes = [math.prod(gradients.shape[1:]) for _, gradients in blocks]
+    if sum(sizes) < arrived.numel():
+        moments.zero_()
+    for (first, gradients), size in zip(blocks, sizes, strict=True):
+        is_usable = (
+            (arrived.ndim == 2 or len(blocks) > 1)
+            and not arrived.is_sparse
+            and not _is_coarse(gradients, arrived)
+        )
+        known = None
+        if is_usable and str(arrived.dtype).endswith(gradients._dtype):
+            known = describe(arrived.reshape(-1)[first : first + size], "a gradient").tensor
+        own = torch.empty_like(norms) if len(blocks) > 1 else norms
+        _accumulator(0, moments.view(2, -1)[:, first : first + size].unbind()).update(
+            gradients._scaled(factor), batch_sum=known, norms=describe(own, "norms").tensor
+        )
+        if own is not norms:
+            norms += own
+    return moments
 
 
 class Tally:
@@ -114,27 +149,24 @@ class Tally:
         running.flags += shared.flags
         if not shared.parts:
             return
-        call, gradients = self.include(trace), shared.built()
+        call = self.include(trace)
         if arrived.device != call.norms.device:
             raise Unsupported(
                 f"it is on {arrived.device}, not {call.norms.device}; use a Monitor per device"
             )
-        scaled = gradients._scaled(factor)
-        device = scaled._device()
-        norms = describe(call.norms[call.rows[name]], name).tensor
-        is_coarse = gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
+        blocks, norms = shared.blocks(), call.norms[call.rows[name]]
         if self._variance:
-            running.moments = Result("torch", device, (2, *arrived.shape), "float64").finish()
-            is_matrix = arrived.ndim == 2 and not arrived.is_sparse
-            usable = is_matrix and not is_coarse and str(arrived.dtype).endswith(scaled._dtype)
-            known = describe(arrived.contiguous(), name).tensor if usable else None
-            _accumulator(0, running.moments).update(scaled, batch_sum=known, norms=norms)
+            running.moments = _moments(blocks, factor, arrived, norms)
         else:
-            _native.squared_norms(device, scaled._terms, False, norms)
+            out = describe(norms, name).tensor
+            for _, gradients in blocks:
+                _native.squared_norms(
+                    gradients._device(), gradients._scaled(factor)._terms, True, out
+                )
             # A copy, because `arrived` becomes .grad, which is clipped, reduced or zeroed in place.
-            is_blurred = is_coarse and arrived.numel() <= _FEW_ENTRIES
-            running.total = gradients.sum() if is_blurred else arrived.clone()
-        running.count, running.factor = len(gradients), factor
+            is_blurred = arrived.numel() <= _FEW_ENTRIES and _is_coarse(blocks[0][1], arrived)
+            running.total = shared.built().sum() if is_blurred else arrived.clone()
+        running.count, running.factor = trace.samples, factor
         call.filled.add(name)
         if shared.looped:
             self.loops[name] = shared.looped
@@ -239,7 +271,8 @@ class Tally:
         if count < 2:
             raise ValueError(
                 f"an SNR needs at least 2 samples, and this step had {count}; "
-                "call step() after backward(), with a larger or an accumulated batch"
+                "call step() after backward(), with a larger or an accumulated batch, or with "
+                "samples= if a row holds several"
             )
 
         unscale = 1 / float(removed)

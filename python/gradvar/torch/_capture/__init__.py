@@ -1,8 +1,8 @@
 """Finding per-sample gradients in a backward pass. docs/capture.md has the design."""
 
-from gradvar.torch._capture.factors import Shared
 from gradvar.torch._capture.nodes import Unsupported
 from gradvar.torch._capture.owners import Owners
+from gradvar.torch._capture.parts import Shared
 from gradvar.torch._capture.samples import Samples, data_of, tensors_in
 from gradvar.torch._capture.trace import CALLED_TWICE, Anchor, Backward, Trace, reason_for
 

@@ -65,6 +65,11 @@ class SampleAxes:
                     continue
                 least = best if best == _Verdict.PROVED else min(best, _Verdict.DOUBTED)
                 axes = [axis for axis in axes if verdicts[axis] >= least]
+            elif axes[0] not in (0, self._batch_axis, self._known.get(key)):
+                # Such as the features of a graph's output, which are as many as the nodes.
+                is_doubted = self._verdict(call, output, axes[0], False) == _Verdict.DOUBTED
+                if is_doubted and not _is_confined(changes(0).get(place), axes[0], 0):
+                    continue
             for sample in (0, call.samples - 1):  # the first may be all padding, say
                 if len(axes) > 1:
                     change = changes(sample).get(place)

@@ -6,17 +6,17 @@ that the samples share, a rule turns it into per-sample gradients, and from ther
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradvar.torch._capture import factors, functions, loop, moves, probe, rules
-from gradvar.torch._capture.factors import Outer, Shared
 from gradvar.torch._capture.graph import Vertex, takes_data
 from gradvar.torch._capture.nodes import Run, Unsupported
 from gradvar.torch._capture.owners import NOBODY, Owners, joined
+from gradvar.torch._capture.parts import Outer, Part, Shared, concatenated
 
 # A reason stands for a gradient that has no per-sample form.
 Outcome = Owners | Shared | str
@@ -31,6 +31,8 @@ _FEATURES = (
 )
 _VALUE_FREE = ("Add", "Sub", "Expand", "Repeat", "Embedding")  # a probe would only say "mixed"
 _HEAVY = ("Convolution", *moves.PRODUCTS)
+_MOST_WAITING = 6
+_MANY_VALUES = 2**26  # in one tensor's formed gradients. From here on the user is told
 
 
 class Delivery(NamedTuple):
@@ -39,6 +41,30 @@ class Delivery(NamedTuple):
     output: int
     gradient: Tensor
     outcome: Outcome
+
+
+def deliver(inbox: list[Delivery], delivery: Delivery) -> None:
+    """An unrolled loop, or a layer of experts, sends many full-sized gradients to one tensor.
+    They are added up as they come, in autograd's own order, so that only a few are alive."""
+    inbox.append(delivery)
+    last = inbox[-_MOST_WAITING:]
+    if len(last) < _MOST_WAITING or any(each.output != delivery.output for each in last):
+        return
+    shares = [each.outcome for each in last if isinstance(each.outcome, Shared)]
+    outcome: Outcome | None = Shared()
+    if len(shares) < len(last):
+        outcome = joined(
+            each.outcome if isinstance(each.outcome, Owners) else None for each in last
+        )
+    if outcome is None or any(each.gradient.is_sparse for each in last):
+        return
+    for share in shares:
+        assert isinstance(outcome, Shared)
+        outcome.add(share)
+    total = last[0].gradient.detach().clone()
+    for each in last[1:]:
+        total += each.gradient.detach()
+    inbox[-_MOST_WAITING:] = [Delivery(delivery.output, total, outcome)]
 
 
 def differs(arrived: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
@@ -207,6 +233,7 @@ def _from_shared(
     if "BatchNorm" in run.operation and (run.is_custom or moves.uses_batch_statistics(run.node)):
         raise Unsupported(_BATCH_NORM)
     shared = {output: each for output, each in shared.items() if each.parts}
+    had_factors = not all(_is_formed(part) for each in shared.values() for part in each.parts)
     found = {slot: Shared() for slot in slots}
     by_node = [slot for slot in slots if not _push(run, shared, slot, found[slot])]
     if by_node:
@@ -215,7 +242,10 @@ def _from_shared(
         )
     for slot, result in found.items():
         result.add(inherited)
-        if not vertex.is_weight and _repeats_the_model(run, vertex, slot, result):
+        is_large = any(_is_formed(p) and p.left.numel() > _MANY_VALUES for p in result.parts)
+        if (is_large and had_factors) or (
+            not vertex.is_weight and _repeats_the_model(run, vertex, slot, result)
+        ):
             result.looped = result.looped or run.operation
     return found
 
@@ -225,7 +255,7 @@ def _push(run: Run, shared: dict[int, Shared], slot: int, result: Shared) -> boo
         edge = run.edge(output, slot)
         if any(g is not None and g.is_complex() for g in (run.arriving[output], run.leaving[slot])):
             return False
-        parts = each.parts if len(each.parts) == 1 else factors.concatenated(each.parts)
+        parts = each.parts if len(each.parts) == 1 else concatenated(each.parts)
         for part in parts:
             if (pushed := functions.pushed(run.operation, edge, part)) is None:
                 return False
@@ -233,9 +263,13 @@ def _push(run: Run, shared: dict[int, Shared], slot: int, result: Shared) -> boo
     return True
 
 
+def _is_formed(part: Part) -> TypeGuard[Outer]:
+    return isinstance(part, Outer) and part.right is None
+
+
 def _repeats_the_model(run: Run, vertex: Vertex, slot: int, result: Shared) -> bool:
     """Whether an operation on activations ran for each sample, as it must where samples mix."""
-    formed = any(isinstance(part, Outer) and part.right is None for part in result.parts)
+    formed = any(map(_is_formed, result.parts))
     grew = _size([run.leaving[slot]]) > _size(run.arriving) and run.operation not in moves.WINDOWS
     is_costly = run.operation in _HEAVY or (
         grew and run.operation not in ("Embedding", *moves.INDEXING)

@@ -13,35 +13,13 @@ import torch
 from torch import Tensor
 
 from gradvar.torch._capture import factors, moves, rules
-from gradvar.torch._capture.factors import Outer, Part
 from gradvar.torch._capture.nodes import Edge
 from gradvar.torch._capture.owners import Owners
+from gradvar.torch._capture.parts import Outer, Part, Placed, as_outer
 
 Push = Callable[[Edge, Outer], Part | None]
 
 COPIES = ("ToCopy", "Clone", "Alias")
-
-
-def _holder(part: Outer, axis: int) -> str | None:
-    """The side that alone has an axis. One of length 1 goes with the next, to keep sides apart."""
-    for at in range(part.lead + axis, part.left.ndim):
-        left, right = part.left.shape[at] > 1, part.right is not None and part.right.shape[at] > 1
-        if left and right and at == part.lead + axis:
-            return None
-        if left or right:
-            return "left" if left else "right"
-    return "left"
-
-
-def _on_axis(part: Outer, axis: int, length: int, change: Callable[[Tensor, int], Tensor]) -> Outer:
-    """A linear map of one axis, which `change` applies to a side, given the axis's place there."""
-    holder = _holder(part, axis)
-    if holder is None:
-        part, holder = Outer.of_stack(part.stack()), "left"
-    shape = (*part.shape[:axis], length, *part.shape[axis + 1 :])
-    side = change(getattr(part, holder), part.lead + axis)
-    left, right = (side, part.right) if holder == "left" else (part.left, side)
-    return Outer(part.rows, left, right, shape, shape)
 
 
 def _times(part: Outer, factor: Tensor | float) -> Outer:
@@ -59,13 +37,14 @@ def _unbroadcast(edge: Edge, part: Outer) -> Outer:
     aligned = (1,) * (len(part.shape) - len(edge.input_shape)) + tuple(edge.input_shape)
     for axis, size in enumerate(aligned):
         if size != part.shape[axis]:
-            part = _on_axis(part, axis, 1, lambda side, at: side.sum(at, keepdim=True))
+            part = part.on_axis(axis, 1, lambda side, at: side.sum(at, keepdim=True))
     return part.reshaped(edge.input_shape)
 
 
 def _permuted(edge: Edge, part: Outer) -> Outer:
     order = [*range(part.lead), *(part.lead + axis for axis in moves.permutation(edge))]
-    return part.changed(lambda side: side.permute(order), edge.input_shape)
+    shape = tuple(part.shape[axis - part.lead] for axis in order[part.lead :])
+    return part.changed(lambda side: side.permute(order), shape)
 
 
 def _window(edge: Edge, part: Outer) -> Part:
@@ -76,13 +55,12 @@ def _window(edge: Edge, part: Outer) -> Part:
         place = slice(place % length, place % length + 1)
     if part.shape[axis] == length:
         return part
-
-    def padded(side: Tensor, at: int) -> Tensor:
-        result = factors.new_zeros(side, (*side.shape[:at], length, *side.shape[at + 1 :]))
-        result[(slice(None),) * at + (place,)] = side
-        return result
-
-    return _on_axis(part, axis, length, padded)
+    start, _, step = place.indices(length)
+    return (
+        Placed(part, start, edge.input_shape)
+        if (axis, step) == (0, 1)
+        else part.padded(axis, length, place)
+    )
 
 
 def _joined(edge: Edge, part: Outer) -> Part | None:
@@ -90,8 +68,8 @@ def _joined(edge: Edge, part: Outer) -> Part | None:
         return None
     axis, place = found
     span = place if isinstance(place, slice) else slice(place, place + 1)
-    part = _on_axis(
-        part, axis, span.stop - span.start, lambda side, at: side[(slice(None),) * at + (span,)]
+    part = part.on_axis(
+        axis, span.stop - span.start, lambda side, at: side[(slice(None),) * at + (span,)]
     )
     return part.reshaped(edge.input_shape)
 
@@ -134,7 +112,7 @@ def _product(edge: Edge, part: Outer) -> Part | None:
         wide = torch.promote_types(factor.dtype, matrix.dtype)
         return torch.matmul(factor.movedim(at, -1).to(wide), matrix.to(wide)).movedim(-1, at)
 
-    return _on_axis(part, 1 - side, matrix.shape[1], contracted)
+    return part.on_axis(1 - side, matrix.shape[1], contracted)
 
 
 def _lookup(edge: Edge, part: Outer) -> Part | None:
@@ -167,6 +145,10 @@ def pushed(operation: str, edge: Edge, part: Part) -> Part | None:
         return part.reshaped(edge.input_shape)
     if operation not in _PUSHES or not math.prod(edge.input_shape):
         return None
-    if not isinstance(part, Outer) or part.axes != part.shape:
-        part = Outer.of_stack(part.stack())
-    return _PUSHES[operation](edge, part)
+    if (
+        isinstance(part, Placed)
+        and operation in moves.PERMUTATIONS
+        and not moves.permutation(edge)[0]
+    ):
+        return Placed(_permuted(edge, as_outer(part.inner)), part.start, edge.input_shape)
+    return _PUSHES[operation](edge, as_outer(part))

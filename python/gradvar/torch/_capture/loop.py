@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture.factors import Outer, Shared, is_significant, mask_of, new_zeros
 from gradvar.torch._capture.nodes import Run
 from gradvar.torch._capture.owners import NOBODY, Owners
+from gradvar.torch._capture.parts import Outer, Shared, is_significant, mask_of, new_zeros
 
 _NONLINEAR = 3e-2  # of the gradients' size: past this, a gap is not the rounding of bfloat16
 

@@ -271,6 +271,12 @@ def _product(edge: Edge, owners: Owners) -> Owners | None:
     return _aligned(edge, owners, [len(edge.input_shape) - 1 - side])
 
 
+def _grouped_product(edge: Edge, owners: Owners) -> Owners | None:
+    """Rows that are sorted by expert, times the experts' matrices."""
+    is_rows = edge.slot == 0 and len(edge.output_shape) == len(edge.input_shape) == 2
+    return _aligned(edge, owners, [1]) if is_rows else None
+
+
 def _first_input(move: Move) -> Move:
     """For a layer whose other inputs are shared by all that lies on its kept axes."""
     return lambda edge, owners: None if edge.slot else move(edge, owners)
@@ -320,6 +326,7 @@ _FAMILIES: dict[tuple[str, ...], Move] = {
     WINDOWS: _window,
     INDEXING: _indexed,
     PRODUCTS: _product,
+    ("GroupedMm",): _grouped_product,
     ("Expand", "PreluKernel", "Tril", "Triu", "IndexFill"): _broadcast,
     (*_REDUCTIONS.split(),): _reduced,
     ("Max", "Min"): _extreme,

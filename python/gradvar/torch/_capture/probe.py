@@ -16,9 +16,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradvar.torch._capture.factors import mask_of
 from gradvar.torch._capture.nodes import Run, attributes
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
+from gradvar.torch._capture.parts import mask_of
 
 _FEWEST_MARKS, _MOST_MARKS, _FLOAT16_MARKS = 32, 256, 16
 _MOST_GUESSES = 6

@@ -4,6 +4,7 @@ A rule takes the operation's saved values and its output's gradient. It gives No
 it does not cover, and the operation is then run once per sample.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from gradvar.torch._capture import factors, moves
-from gradvar.torch._capture.factors import Shared
 from gradvar.torch._capture.nodes import Edge, is_pointwise, rerun
 from gradvar.torch._capture.owners import Owners
+from gradvar.torch._capture.parts import Placed, Shared, as_outer, mask_of
 
 
 class Use(NamedTuple):
@@ -101,12 +102,20 @@ def _grouped_product(use: Use) -> Shared | None:
     """Experts' weights (E, in, out), for rows that are sorted by expert."""
     if use.edge.slot != 1 or (use.gradient.ndim, len(use.edge.input_shape)) != (2, 3):
         return None
-    inputs, ends = use.saved("self"), use.saved("offs")
-    experts = torch.bucketize(torch.arange(len(inputs), device=ends.device), ends, right=True)
-    spread = factors.new_zeros(inputs, (len(inputs), len(ends) + 1, inputs.shape[1]))
-    spread[torch.arange(len(inputs)), experts] = inputs  # rows past the last end are not used
-    rows, columns = use.gradient.shape
-    return use.viewed((rows, 1, 1, columns)).summed(spread[:, :-1, :, None], (1, 2, 3))
+    inputs, ends = use.saved("self"), use.saved("offs").tolist()
+    if 1 in use.owners.axes:
+        return None
+    ids, result = np.broadcast_to(use.owners.ids, (len(inputs), 1)), Shared()
+    for expert, (start, stop) in enumerate(itertools.pairwise([0, *ends])):
+        if start < stop:
+            owners = Owners(ids[start:stop, :, None, None])
+            sides = use.gradient[start:stop, None, None], inputs[start:stop, None, :, None]
+            own = factors.summed(owners, use.samples, *sides, (1, 2, 3))
+            result.parts += [
+                Placed(as_outer(part), expert, use.edge.input_shape) for part in own.parts
+            ]
+            result.flags += own.flags
+    return result
 
 
 def _convolution(use: Use) -> Shared | None:
@@ -164,7 +173,7 @@ def _bag(use: Use) -> Shared | None:
     places = np.arange(len(indices))
     bag_of = np.searchsorted(moves.on_host(use.saved("offsets")), places, "right") - 1
     bag_of = bag_of[bag_of < len(gradient)]  # the last offset may end the last bag
-    indices, bags = indices[: len(bag_of)], factors.mask_of(bag_of, gradient)
+    indices, bags = indices[: len(bag_of)], mask_of(bag_of, gradient)
     counted = torch.ones_like(indices) if padding is None else indices != padding
     sizes = torch.zeros_like(gradient[:, 0], dtype=torch.int64).index_add_(0, bags, counted.long())
     if mode == "max":  # each column reads a row of its own

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gradvar.torch._capture import flow, graph, nodes
-from gradvar.torch._capture.factors import Shared
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.graph import Source, Vertex
 from gradvar.torch._capture.nodes import Gradients, Run, Unsupported
 from gradvar.torch._capture.owners import Owners
+from gradvar.torch._capture.parts import Shared
 
 _numbers = itertools.count()
 
@@ -169,7 +169,7 @@ class Trace:
             found = self._outcomes(backward, vertex, arriving, leaving)
         for slot, outcome in found.items():
             if (source := vertex.sources[slot]) and (gradient := leaving[slot]) is not None:
-                backward.inbox[source[0]].append(Delivery(source[1], gradient, outcome))
+                flow.deliver(backward.inbox[source[0]], Delivery(source[1], gradient, outcome))
         if torch.is_grad_enabled():
             # If this fails, nothing announces the later gradient, and so that is refused.
             with contextlib.suppress(Exception):
