@@ -144,6 +144,30 @@ def test_an_axis_that_no_experiment_can_tell_is_refused():
         norms(model, monitor, torch.randn(2, 2), object())  # a forward pass might change that
 
 
+@pytest.mark.parametrize("samples", [2, 5])
+def test_a_policy_with_a_shared_deviation(samples):
+    def policy(self, x):
+        return torch.distributions.Normal(self.a(x), self.log_std.exp())
+
+    model = Model(policy, a=nn.Linear(3, 2), log_std=nn.Parameter(torch.randn(2)))
+    check_calls(model, [(torch.randn(samples, 3),)], lambda out: out.log_prob(torch.ones(2)).sum(1))
+
+
+def test_an_output_that_only_happens_to_have_the_size_of_the_batch_is_refused():
+    model = Model(lambda s, x: (s.a(x), s.v.exp()), a=unit(), v=nn.Parameter(torch.randn(2)))
+    with Monitor(model) as monitor:
+        sum(output.sum() for output in model(torch.randn(2, 1))).backward()
+        with pytest.raises(RuntimeError, match="for v: part of the gradient"):
+            monitor.step()
+
+
+def test_a_last_batch_of_one_that_is_squeezed():
+    model = Model(lambda s, x: s.a(x).squeeze(), a=unit())
+    with Monitor(model, reduction="sum") as monitor:
+        model(torch.tensor([[1.0], [2]])).sum().backward()
+        assert norms(model, monitor, torch.tensor([[3.0]])) == [1, 4, 9]
+
+
 def pack(lengths):
     return rnn.pack_sequence([torch.randn(n, 3) for n in lengths], enforce_sorted=False)
 

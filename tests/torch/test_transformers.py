@@ -82,7 +82,13 @@ def test_t5_and_its_position_bias(length):
         "num_heads": 4,
     }
     model = built("T5", "Seq2SeqLM", {**sizes, "dropout_rate": 0, "decoder_start_token_id": 0})
-    check_model(model, {**padded(4, length), "decoder_input_ids": torch.randint(50, (4, 4))})
+    inputs = {**padded(4, length), "decoder_input_ids": torch.randint(50, (4, 4))}
+    check_model(model, inputs)
+    expected = looped(model, inputs)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with Monitor(model) as monitor:
+        squared_error(model(**inputs)).mean().backward()
+        assert_report(monitor.step(), expected, False)
 
 
 @pytest.mark.parametrize(

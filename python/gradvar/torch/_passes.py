@@ -49,8 +49,12 @@ class Pass(Backward):
         self.objection: str | None = None
         self.is_excused = False
         self.arrived: dict[str, Tensor] = {}
-        self._held: dict[str, Tensor] = {}  # the sum so far, where it comes in several shares
+        self._held: dict[str, Tensor] = {}  # sums that may still grow, or still find their call
         self._fed: Trace | None = None
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.is_excused and not self.traces and not self.objection
 
     def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         if not self.arrived:
@@ -58,16 +62,16 @@ class Pass(Backward):
         is_again, self.arrived[name] = name in self.arrived, parameter
         if name in self._held:
             self._held[name] = self._held[name].to_dense() + gradient.detach()
-        elif is_again and self.traces:
+        elif self.is_ignored:
+            return
+        elif is_again:
             self.tally.refused[name] = _HIDDEN_USE
-        elif all(trace.arrives_once(parameter) for trace in self.traces):
+        elif self.traces and all(trace.arrives_once(parameter) for trace in self.traces):
             self._count(name, gradient)
         else:
             self._held[name] = gradient.detach().clone()
 
     def _count(self, name: str, gradient: Tensor) -> None:
-        if self.is_excused and not self.traces and not self.objection:
-            return
         try:
             if self.objection or not self.traces:
                 raise Unsupported(self.objection or _NOT_TRACED)
@@ -137,8 +141,7 @@ class Passes:
         return gradient is None or (gradient._version != version and ~gradient.any())
 
     def _end(self, ended: Pass, was_cleared: Tensor | bool) -> None:
-        is_counted = ended.traces or ended.tally.refused
-        if not is_counted or not (ended.arrived or ended.accumulates):
+        if ended.is_ignored or not (ended.arrived or ended.accumulates):
             return
         total = self._backwards if ended.accumulates else self._grads
         try:

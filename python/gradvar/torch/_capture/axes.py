@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gradvar.torch._capture import graph, moves
-from gradvar.torch._capture.nodes import Edge, Unsupported, operation
+from gradvar.torch._capture.nodes import Edge, Unsupported, operation, output_shape
 from gradvar.torch._capture.owners import Ids, Owners
 
 # The name under which each kind of layer saves its input.
@@ -36,7 +36,7 @@ class _Verdict(enum.IntEnum):
     """What the graph says of an axis."""
 
     EXCLUDED = 0  # it is a layer's features
-    DOUBTED = 1  # its indices mix before they reach any layer, or lead to other samples
+    DOUBTED = 1  # its indices reach no layer and no data, or lead to other samples
     POSSIBLE = 2
     PROVED = 3  # it leads to the batch's samples
 
@@ -55,33 +55,48 @@ class SampleAxes:
             if call.samples == 1:
                 found[place] = axes[0]
                 continue
-            if self._known.get(key) in axes:
-                axes = [self._known[key]]
-            is_optional = len(outputs) > 1 or has_others
-            if len(axes) > 1 or is_optional:
-                verdicts = {a: self._verdict(call, output, a, len(axes) > 1) for a in axes}
-                best = max(verdicts.values())
-                if is_optional and best <= _Verdict.DOUBTED:
-                    continue
-                least = best if best == _Verdict.PROVED else min(best, _Verdict.DOUBTED)
-                axes = [axis for axis in axes if verdicts[axis] >= least]
-            elif axes[0] not in (0, self._batch_axis, self._known.get(key)):
-                # Such as the features of a graph's output, which are as many as the nodes.
-                is_doubted = self._verdict(call, output, axes[0], False) == _Verdict.DOUBTED
-                if is_doubted and not _is_confined(changes(0).get(place), axes[0], 0):
-                    continue
-            for sample in (0, call.samples - 1):  # the first may be all padding, say
-                if len(axes) > 1:
-                    change = changes(sample).get(place)
-                    axes = [axis for axis in axes if _is_confined(change, axis, sample)] or axes
+            is_known, is_alone = self._known.get(key) in axes, len(outputs) == 1 and not has_others
+            axes = [self._known[key]] if is_known else axes
+            if not is_alone or not (is_known or axes in ([0], [self._batch_axis])):
+                axes = self._narrowed(call, place, output, axes, is_alone, changes)
             if len(axes) > 1:
                 raise Unsupported(
                     f"axes {axes} of the model's output of shape {tuple(output.shape)} could each "
                     "count the samples; give samples= a function that returns the sample indices "
                     "of the output's leading axes"
                 )
-            found[place] = self._known[key] = axes[0]
+            if axes:
+                found[place] = self._known[key] = axes[0]
         return found
+
+    def _narrowed(
+        self,
+        call: Call,
+        place: int,
+        output: Tensor,
+        axes: list[int],
+        is_alone: bool,
+        changes: Callable[[int], dict[int, Tensor]],
+    ) -> list[int]:
+        """Those of the axes that may count the samples: by the graph, and then by experiment."""
+        verdicts = {axis: self._verdict(call, output, axis, len(axes) > 1) for axis in axes}
+        best = max(verdicts.values())
+        likeliest = [axis for axis in axes if verdicts[axis] == best]
+        if best == _Verdict.PROVED:
+            return likeliest
+        if best == _Verdict.EXCLUDED or (best == _Verdict.DOUBTED and not is_alone):
+            return []
+        axes = [axis for axis in axes if verdicts[axis] > _Verdict.EXCLUDED]
+        if len(axes) == 1 and best == _Verdict.POSSIBLE:
+            return axes
+        for sample in (0, call.samples - 1):  # the first may be all padding, say
+            change = changes(sample).get(place)
+            if not is_alone and change is not None and not change.any():
+                return likeliest  # a shared tensor, broadcast along the samples
+            confined = [axis for axis in axes if _is_confined(change, axis, sample)]
+            if len(confined) == 1:
+                return confined
+        return axes if len(axes) > 1 else []
 
     def _verdict(self, call: Call, output: Tensor, axis: int, is_thorough: bool) -> _Verdict:
         claim = {
@@ -91,10 +106,12 @@ class SampleAxes:
         for node, _, owners in graph.foresee(claim, lambda node: bool(node.next_functions)):
             name = operation(node)
             if name not in _LAYERS:
-                ends = all(
-                    above is None or not above.next_functions for above, _ in node.next_functions
-                )
-                verdict = _Verdict.POSSIBLE if ends or moves.move_for(name) is None else verdict
+                if name == "Expand":  # of a shared tensor, if along this axis
+                    is_spread = owners.unbroadcast(output_shape(*node.next_functions[0])) is None
+                else:
+                    is_spread = moves.move_for(name) is None or graph.grows(node)
+                if is_spread:
+                    verdict = _Verdict.POSSIBLE
                 continue
             features = owners.ids.ndim - 1 if name == "Embedding" else 1
             has_weight = name not in ("Mm", "Addmm") or _is_weight(node.next_functions[-1][0])

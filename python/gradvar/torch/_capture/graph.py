@@ -119,8 +119,10 @@ def takes_data(node: Any, vertex: Vertex) -> bool:
         at, own = pending.pop()
         if own.takes_data is False or own.is_weight:
             continue
-        if own.takes_data or _reads_data(at, own):
+        is_checkpoint_input = not at.next_functions  # whose history is in the outer graph
+        if own.takes_data or is_checkpoint_input or _reads_data(at, own):
             vertex.takes_data = True
+            break
         for (above, _), source in zip(at.next_functions, own.sources, strict=True):
             if source and source[0] not in seen:
                 seen.add(source[0])
@@ -129,12 +131,17 @@ def takes_data(node: Any, vertex: Vertex) -> bool:
     return vertex.takes_data
 
 
+def grows(node: Any) -> bool:
+    """Whether the output is larger than each input that has a gradient."""
+    shapes = [output_shape(*edge) for edge in node.next_functions if edge[0] is not None]
+    return math.prod(output_shape(node, 0)) > max(map(math.prod, shapes), default=0)
+
+
 def _reads_data(node: Any, vertex: Vertex) -> bool:
     if vertex.operation in _LOOKUPS or all(vertex.sources):
         return vertex.operation in _LOOKUPS
     if is_pointwise(vertex.operation):  # a mask or a frozen weight is no larger than the parameter
-        shapes = [output_shape(*edge) for edge in node.next_functions if edge[0] is not None]
-        return math.prod(output_shape(node, 0)) > max(map(math.prod, shapes))
+        return grows(node)
     return vertex.operation not in _OF_CONSTANTS
 
 

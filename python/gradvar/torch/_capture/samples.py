@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from gradvar.torch._capture.axes import Call, SampleAxes
-from gradvar.torch._capture.nodes import Unsupported
+from gradvar.torch._capture.nodes import Unsupported, operation
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
 from gradvar.torch._capture.trace import Anchor
 
@@ -18,12 +19,14 @@ _MOST_SAMPLES = 2**31 - 1
 
 
 def tensors_in(value: Any, fields: bool = True) -> Iterator[Any]:
-    """The tensors and packed sequences in nested containers, and with `fields` in dataclasses."""
+    """The tensors and packed sequences in nested containers, and with `fields` in objects."""
     if isinstance(value, Tensor | PackedSequence):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item, fields)
+    elif fields and isinstance(value, Distribution):
+        yield from tensors_in(vars(value))
     elif fields and dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in(
             [getattr(value, each.name, None) for each in dataclasses.fields(value)]
@@ -121,6 +124,8 @@ class Samples:
                     )
             elif ids is not None and tensor.shape[: ids.ndim] == ids.shape:
                 anchors.append(Anchor(tensor, Owners.along(ids, 0, tensor.ndim)))
+            elif count == 1 and (not tensor.ndim or operation(tensor.grad_fn) == "Squeeze"):
+                anchors.append(Anchor(tensor, Owners.along(0, 0, tensor.ndim)))
             elif count in tensor.shape and (ids is None or self._declare is None or not anchors):
                 by_axis[place] = tensor
         call = Call(model, arguments, keywords, None, None, count, _outputs_of)
