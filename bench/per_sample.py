@@ -205,6 +205,38 @@ def _layers(run: Run, normal: Any) -> None:
         )
 
 
+def _ragged(run: Run, normal: Any) -> None:
+    """Rows in no order, as an expert gets them. Samples have from a few to 100."""
+    count, side = (4, 32) if run.quick else (64, 512)
+    lengths = torch.linspace(2, 100, count).long()
+    ids = torch.arange(count).repeat_interleave(lengths)[torch.randperm(int(lengths.sum()))]
+    ids, x, delta = ids.to(run.device), normal(len(ids), side), normal(len(ids), side)
+
+    def padded(rows: Any) -> Any:
+        return nn.utils.rnn.pad_sequence(rows[ids.argsort()].split(lengths.tolist()), True)
+
+    def one_by_one() -> Any:
+        order = ids.argsort()
+        pairs = zip(*(t[order].split(lengths.tolist()) for t in (x, delta)), strict=True)
+        return torch.stack([((a @ a.T) * (b @ b.T)).sum() for a, b in pairs])
+
+    peers = _by_hand_product(lambda: padded(delta), lambda: padded(x))
+    peers["norms"]["by hand, each sample"] = one_by_one
+    wide = padded(delta.double()).mT @ padded(x.double())
+    for work, ours, exact in [
+        ("norms", gradvar.PerSampleGradients.squared_norms, _norms(wide)),
+        ("moments", _mean_and_variance, wide.var(0)),
+    ]:
+
+        def ragged(ours: Any = ours) -> Any:
+            return ours(per_sample.dense(x, delta, sample_ids=ids, num_samples=count))
+
+        case = f"{work}, ragged {count} x 2 to 100, {side} to {side}"
+        run.compare(
+            case, {"gradvar": ragged, **peers[work]}, functools.partial(relative_error, exact=exact)
+        )
+
+
 def _outer(x: Any, delta: Any) -> Any:
     return delta[:, :, None] * x[:, None, :]
 
@@ -294,3 +326,4 @@ def main(run: Run) -> None:
     _materialize(run, normal)
     _dense_moments(run, normal)
     _layers(run, normal)
+    _ragged(run, normal)

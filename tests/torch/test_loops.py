@@ -131,6 +131,16 @@ def test_a_pass_that_is_thrown_away_counts_with_one_warning(set_to_none):
         step()
 
 
+def test_a_sparse_gradient_that_is_accumulated_and_thrown_away():
+    model, tokens = nn.Embedding(9, 3, sparse=True), torch.randint(9, (6, 2))
+    with Monitor(model) as monitor:
+        for batch in tokens.chunk(3):
+            backward(model, batch)
+            model.zero_grad(set_to_none=False)
+        with pytest.warns(UserWarning, match="paused"):
+            assert_report(monitor.step(), looped(model, tokens), False)
+
+
 def test_paused():
     model, inputs = mlp(), torch.randn(6, 5)
     with Monitor(model) as monitor:

@@ -224,7 +224,7 @@ def test_classes_are_never_counted_as_samples():
         assert_report(train_step(model, monitor, inputs), looped(model, inputs, axis=1), False)
     with Monitor(model) as monitor:  # (4, 3, 5) to (3, 4), so that only the classes fit
         model(torch.randn(4, 3, 5)).sum().backward()
-        with pytest.raises(RuntimeError, match="one output entry per sample.*samples="):
+        with pytest.raises(RuntimeError, match=r"one output entry per sample.*samples="):
             monitor.step()
 
 

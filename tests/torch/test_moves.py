@@ -53,6 +53,62 @@ def test_the_probe_in_short_formats_and_with_changing_rounding(
             assert set(monitor.routes.values()) == {"factors"}
 
 
+class SortByKey(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, key):
+        context.save_for_backward(key)
+        return x[key.argsort()]
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient[context.saved_tensors[0].argsort().argsort()], None
+
+
+@pytest.mark.parametrize(
+    "move",
+    [SortByKey.apply, lambda x, key: torch.eye(len(x), dtype=x.dtype)[key.argsort()] @ x],
+    ids=["key", "matrix"],
+)
+def test_an_order_that_starts_as_the_identity_is_not_learned(move):
+    model = Model(lambda s, x, key: move(s.a(x)[:, 0], key), a=nn.Linear(3, 1))
+    keys = torch.arange(6.0), torch.tensor([0.0, 4, 2, 3, 1, 5])
+    check_calls(model, [(torch.randn(6, 3), key) for key in keys])
+
+
+class Observed(torch.autograd.Function):
+    """Its backward keeps statistics and draws random numbers, as in low-precision training."""
+
+    @staticmethod
+    def forward(context, x, largest):
+        context.largest = largest
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.largest += gradient.abs().max()
+        context.largest[0] = torch.rand(())
+        return gradient.clone().mul_(2), None
+
+
+def test_a_probe_leaves_state_and_random_streams_as_they_were():
+    model, inputs = (
+        Model(lambda s, x, y: Observed.apply(s.a(x), y), a=nn.Linear(3, 2)),
+        torch.randn(6, 3),
+    )
+
+    def train():
+        torch.manual_seed(1)
+        model(inputs, largest := torch.zeros(2)).sum().backward()
+        return largest.tolist(), torch.rand(2).tolist()
+
+    plain = train()
+    with Monitor(model, reduction="sum") as monitor:
+        assert train() == plain
+        torch.testing.assert_close(
+            monitor.step().squared_norms.float(), 8 * (inputs.square().sum(1) + 1)
+        )
+
+
 # ---- Random compositions. Each move takes rows and their owners, and gives the same.
 
 

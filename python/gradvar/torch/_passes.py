@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from gradvar.torch._capture import CALLED_TWICE, Backward, Trace, Unsupported, reason_for
 from gradvar.torch._tally import Tally
@@ -23,10 +22,10 @@ _HIDDEN_USE = (
 )
 
 
-def _is_accumulated(parameter: Tensor) -> bool:
-    """Whether the running pass is backward(inputs=...), and not autograd.grad."""
+def _is_accumulated() -> bool:
+    """In a parameter's hook: whether the pass is a backward(), and not autograd.grad."""
     try:
-        return torch._C._will_engine_execute_node(get_gradient_edge(parameter).node)
+        return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
     except RuntimeError:  # its answer under autograd.grad
         return False
 
@@ -58,7 +57,7 @@ class Pass(Backward):
 
     def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         if not self.arrived:
-            self.accumulates = _is_accumulated(parameter)
+            self.accumulates = _is_accumulated()
         is_again, self.arrived[name] = name in self.arrived, parameter
         if name in self._held:
             self._held[name] = self._held[name].to_dense() + gradient.detach()

@@ -115,7 +115,7 @@ class SampleAxes:
                 continue
             features = owners.ids.ndim - 1 if name == "Embedding" else 1
             has_weight = name not in ("Mm", "Addmm") or _is_weight(node.next_functions[-1][0])
-            if has_weight and features in owners.axes:
+            if has_weight and owners.collapsed([features]) is None:
                 return _Verdict.EXCLUDED
             verdict = _Verdict.POSSIBLE
             if not is_thorough:

@@ -90,6 +90,10 @@ def summed(
             for a, pair in enumerate(zip(gradient.shape, other.shape, strict=True))
         ]
         tensors = [t.expand(sizes) for t in (gradient, other)]
+    if (varying := [a for a in owners.axes if a in kept]) and (
+        same := owners.collapsed(varying)
+    ) is not None:
+        owners = Owners(same)  # they varied only where a slice left entries without an owner
     ids = owners.ids
     # An axis of the result on which the owners vary, such as that of experts, is summed over too.
     # A one-hot axis takes its place.

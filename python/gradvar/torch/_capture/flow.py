@@ -218,7 +218,7 @@ def _by_rule(
         return None
     edge = run.edge(0, slot)
     is_layer = run.operation in ("Mm", "Addmm") and source[0].is_weight and moves.operand(edge) == 1
-    if is_layer and 1 in owners[0].axes:
+    if is_layer and 1 in owners[0].axes and owners[0].collapsed([1]) is None:
         return _FEATURES
     use = rules.Use(edge, gradient.detach().to_dense(), owners[0], samples)
     return rules.factors_of(run.operation, use)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointError
 
 Shape = tuple[int, ...]
@@ -17,6 +18,7 @@ Gradients = Sequence[Tensor | None]
 _T = TypeVar("_T")
 
 CUSTOM = "custom "  # before the name of an autograd.Function, which may be that of a built-in
+_IN_PLACE = re.compile(r"(?!requires_grad)[a-z0-9_]*[a-z0-9]_|__(i(add|sub|mul|truediv)|setitem)__")
 
 
 class Unsupported(Exception):
@@ -138,7 +140,11 @@ def consumes_its_state(name: str) -> bool:
 
 
 class _NoSideEffects(TorchFunctionMode):
-    """Stops a custom backward, before it adds to .grad again or waits for ranks that never come."""
+    """Around a custom backward that is run again. It stops one that would add to .grad again, or
+    wait for ranks that never come, and notes what one overwrites, such as running statistics."""
+
+    def __init__(self) -> None:
+        self.overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
@@ -147,7 +153,23 @@ class _NoSideEffects(TorchFunctionMode):
                 f"a custom autograd.Function on the way calls {func.__name__}() in its backward; "
                 "write it with PyTorch's own operations, or with torch.utils.checkpoint"
             )
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        is_in_place = _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+        target = args[0] if is_in_place and args else kwargs.get("out")
+        if isinstance(target, Tensor) and not target.is_sparse:
+            self.overwritten.append((target.data, target.clone()))
+        return func(*args, **kwargs)
+
+
+def _without_trace(backward: Callable[[], Any], device: torch.device) -> Any:
+    guard = _NoSideEffects()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]), guard:
+            results = backward()
+        return tree_map_only(Tensor, Tensor.clone, results) if guard.overwritten else results
+    finally:
+        for tensor, before in reversed(guard.overwritten):
+            tensor.copy_(before)
 
 
 def _run_custom(node: Any, arriving: Gradients) -> Gradients:
@@ -167,8 +189,7 @@ def _run_custom(node: Any, arriving: Gradients) -> Gradients:
                 "measured steps on the uncompiled model"
             ) from error
     else:
-        with _NoSideEffects():
-            results = node.apply(*filled)
+        results = _without_trace(lambda: node.apply(*filled), filled[0].device)
     # It returns one result for each argument, and the graph has a slot for each tensor.
     results = results if isinstance(results, tuple) else (results,)
     wanted = iter(r for r, needed in zip(results, node.needs_input_grad, strict=False) if needed)

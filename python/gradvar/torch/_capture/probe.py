@@ -154,14 +154,17 @@ def _guesses(owners: Owners, shape: tuple[int, ...]) -> Iterator[tuple[int | Non
             yield tuple(sources.get(axis) for axis in range(len(shape)))
 
 
-def _plain(value: Any) -> Any:
-    """What of a node's saved value can decide how it moves entries. Raises if that is data."""
+def _plain(value: Any, lengths: set[int]) -> Any:
+    """What of a node's saved value can decide how it moves entries. Raises if that is data:
+    an index, a mask, or a constant that has only owned `lengths`, such as keys to sort by."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided or not (value.is_floating_point() or value.is_complex()):
             raise LookupError
+        if value.numel() > 1 and not value.requires_grad and set(value.shape) <= lengths:
+            raise LookupError
         return value.ndim
     if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
+        return tuple(_plain(each, lengths) for each in value)
     if not isinstance(value, int | float | str | torch.dtype | torch.device | None):
         raise LookupError
     return value
@@ -179,7 +182,7 @@ def _kind(run: Run, owners: Mapping[int, Owners]) -> Any:
             if run.is_custom
             else [getattr(node, n) for n in names]
         )
-        settings = _plain(saved)
+        settings = _plain(saved, {1, *(n for each in owners.values() for n in each.ids.shape)})
     except (LookupError, RuntimeError):
         return None
     gradients = [g for g in (*run.arriving, *run.leaving) if g is not None]
