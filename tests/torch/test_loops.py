@@ -364,7 +364,7 @@ def test_a_finished_or_failed_pass_keeps_no_activations():
         gc.enable()
 
 
-@pytest.mark.filterwarnings("ignore:.*0.weight took the slow route")
+@pytest.mark.filterwarnings("ignore:.*0.weight took the slow route")  # the convolution
 def test_a_penalty_on_the_gradient_of_the_inputs():
     model = nn.Sequential(
         nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(9, 4), nn.Softplus(), nn.Linear(4, 1)

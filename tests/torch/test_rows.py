@@ -1,5 +1,7 @@
 """Models that move rows about, so that who owns a row depends on the data."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -135,13 +137,32 @@ def test_a_path_that_carries_only_zeros_does_not_choose_the_axis():
     check_calls(Model(forward, a=nn.Linear(2, 3), norm=nn.LayerNorm(3)), [(torch.randn(3, 2),)])
 
 
+def test_the_experiment_gets_past_batch_norm_and_changes_nothing():
+    class Log:
+        calls = 0
+
+    def forward(self, x, log):
+        log.calls += 1
+        return self.a(self.norm(x)).softmax(1)
+
+    model, log = Model(forward, norm=nn.BatchNorm1d(3), a=nn.Linear(3, 4)), Log()
+    inputs, state = torch.randn(4, 3), torch.get_rng_state()
+    with Monitor(model, parameters=["a.bias"]) as monitor:
+        outputs = model(inputs, log)
+        slopes = outputs[:, :1] * (torch.eye(4)[0] - outputs).detach()
+        outputs[:, 0].mean().backward()
+        torch.testing.assert_close(monitor.step().squared_norms.float(), slopes.square().sum(1))
+    assert (log.calls, model.norm.num_batches_tracked) == (1, 1)
+    assert torch.equal(state, torch.get_rng_state())
+
+
 def test_an_axis_that_no_experiment_can_tell_is_refused():
     model = Model(lambda s, x, _: s.a(x.sin().T[..., None]), a=unit())
     with (
         Monitor(model) as monitor,
         pytest.raises(RuntimeError, match=r"could each count.*samples="),
     ):
-        norms(model, monitor, torch.randn(2, 2), object())  # a forward pass might change that
+        norms(model, monitor, torch.randn(2, 2), threading.Lock())  # which cannot be copied
 
 
 @pytest.mark.parametrize("samples", [2, 5])

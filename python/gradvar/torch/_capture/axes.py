@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from gradvar.torch._capture import graph, moves
 from gradvar.torch._capture.nodes import Edge, Unsupported, operation, output_shape
@@ -160,9 +160,7 @@ class SampleAxes:
 
     def _changes(self, call: Call, sample: int) -> dict[int, Tensor]:
         """How the outputs change when one sample does, from two more forward passes."""
-        leaves, nesting = tree_flatten((call.arguments, call.keywords))
-        is_plain = all(isinstance(each, Tensor | int | float | str | None) for each in leaves)
-        if call.batch is None or not is_plain:  # such as a cache, which a pass would change
+        if call.batch is None:
             return {}
         altered = call.batch.detach().clone()
         own: Any = (slice(None),) * self._batch_axis + (sample,)
@@ -173,18 +171,18 @@ class SampleAxes:
         else:
             altered[own] = torch.where(altered[own] == altered.max(), altered.min(), altered.max())
         device, results = altered.device, []
-        for batch in (call.batch, altered):
-            given = [batch if each is call.batch else each for each in leaves]
-            given = [each.clone() if isinstance(each, Tensor) else each for each in given]
-            arguments, keywords = tree_unflatten(given, nesting)
-            devices = [] if device.type == "cpu" else [device]
-            with torch.no_grad(), torch.random.fork_rng(devices):
+        for batch in (call.batch.detach().clone(), altered):
+            with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device]):
                 try:
-                    results.append(
-                        call.outputs_of(_twin(call.model).forward(*arguments, **keywords))
-                    )
+                    # Copies, because a pass may change its arguments, such as a cache.
+                    given = call.arguments, call.keywords
+                    tensors = (each for each in tree_leaves(given) if isinstance(each, Tensor))
+                    copies = {id(tensor): tensor.clone() for tensor in tensors}
+                    arguments, keywords = copy.deepcopy(given, copies | {id(call.batch): batch})
+                    result = _twin(call.model).forward(*arguments, **keywords)
                 except Exception:
                     return {}
+            results.append(call.outputs_of(result))
         pairs = enumerate(zip(*results, strict=False))
         return {
             place: (a - b).abs()
@@ -218,6 +216,8 @@ def _twin(module: torch.nn.Module) -> torch.nn.Module:
     for name, parameter in module._parameters.items():
         if parameter is not None and parameter.is_floating_point() and not parameter.any():
             twin._parameters[name] = torch.nn.Parameter(0.02 * torch.randn_like(parameter))
+    if isinstance(twin, torch.nn.modules.batchnorm._BatchNorm):
+        twin.training = False  # or a change in one sample would reach all
     twin._buffers = {k: None if v is None else v.clone() for k, v in module._buffers.items()}
     twin._modules = {k: None if v is None else _twin(v) for k, v in module._modules.items()}
     return twin
