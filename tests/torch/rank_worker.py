@@ -57,7 +57,10 @@ with gradvar.torch.Monitor(model.module) as monitor:
     model(inputs).mean().backward()
     model.zero_grad(set_to_none=False)
     results["zeroed"] = summary(monitor)
-    model(torch.tensor([1.0, 3, 5, 7, 9])[: 5 * rank, None]).mean().backward()
+
+scaler = torch.amp.GradScaler("cpu")
+with gradvar.torch.Monitor(model, scaler=scaler) as monitor:
+    scaler.scale(model(torch.tensor([1.0, 3, 5, 7, 9])[: 5 * rank, None]).mean()).backward()
     results["one rank is empty"] = summary(monitor)
 
 

@@ -243,6 +243,16 @@ def test_a_checkpoint_around_the_whole_model():
             assert_report(monitor.step(), looped(model, inputs), False)
 
 
+def test_a_use_that_a_reentrant_checkpoint_hides_is_refused():
+    def forward(self, x):
+        shown, hidden = self.b, [self.a]
+        return checkpoint(lambda h: shown(hidden[0](h)), self.a(x), use_reentrant=True)
+
+    model = Model(forward, a=nn.Linear(5, 5), b=nn.Linear(5, 2))
+    with Monitor(model) as monitor, pytest.raises(RuntimeError, match=r"a\.weight: a reentrant"):
+        train_step(model, monitor, torch.randn(6, 5))
+
+
 def test_tokens_are_never_counted_as_samples():
     model = Model(lambda s, x: s.a(x.flatten(0, 1)), a=nn.Linear(5, 2))
     with Monitor(model) as monitor:
@@ -311,6 +321,7 @@ def test_the_noise_scale_the_state_and_the_flat_report():
         (lambda m: Monitor(m, every=0), "every must be at least 1"),
         (lambda m: Monitor(m, parameters=["fc.weight"]), "fc.weight.*like '0.weight'"),
         (lambda m: Monitor(m, scaler=1024), "scaler must be"),
+        (lambda m: Monitor(m, samples=8), "samples must be a function"),
         (lambda m: Monitor(m.parameters()), "model must be"),
         (lambda m: Monitor(m).step(), "after backward"),
         (lambda m: Monitor(m).step(0), "loss_scale must be"),

@@ -134,9 +134,10 @@ class Monitor:
 
     def _trace(self, arguments: Any, keywords: Any, result: Any) -> None:
         parameters = {} if self._pauses else self._selection.watch(self._on_gradient)
-        if parameters:
-            count, anchors = self._samples.find(self._model, arguments, keywords, result)
-        if parameters and count:
+        if not parameters:
+            return self._mark(result, None)
+        count, anchors = self._samples.find(self._model, arguments, keywords, result)
+        if count:
             has_history = any(data_of(each).grad_fn for each in tensors_in([arguments, keywords]))
             Trace(anchors, count, parameters, self._current, has_history)
         else:
@@ -197,7 +198,7 @@ class Monitor:
             if name not in tally.refused
         }
         with torch.no_grad():
-            scale = float(loss_scale) if passes.scale is None else passes.scale * float(loss_scale)
+            scale = passes.scale(next(iter(tally.parameters.values())).device) * float(loss_scale)
             report = tally.report(scale, self._group())
         if report is None:
             self.overflowed += 1

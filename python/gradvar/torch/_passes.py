@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -97,19 +96,17 @@ class Passes:
     """Those of one measured step.
 
     Attributes:
-        scale: the scaler's factor, as it was during the passes.
         discarded: each is true if zero_grad() threw away a pass that was counted.
     """
 
     def __init__(self, variance: bool, is_mean: bool, scaler: Any) -> None:
-        self._start: Callable[[], Pass] = functools.partial(Pass, variance, is_mean)
-        self._scaler = scaler
+        self._variance, self._is_mean, self._scaler = variance, is_mean, scaler
         # Autograd owns each pass through its last callback, and so lets go of one that fails.
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
         self._backwards, self._grads = Tally(variance), Tally(variance)
         self._has_backward = False
         self._witness: tuple[Tensor, int] | None = None  # a parameter, and its .grad's version
-        self.scale: Tensor | None = None
+        self._scale: Tensor | None = None
         self.discarded: list[Tensor | bool] = []
 
     @property
@@ -118,18 +115,24 @@ class Passes:
         has_grads = self._grads.parameters or self._grads.refused
         return self._grads if has_grads and not self._has_backward else self._backwards
 
+    def scale(self, device: torch.device) -> Tensor | float:
+        """The scaler's factor when this was first asked, since its update() may precede step()."""
+        if self._scale is None and self._scaler is not None:
+            self._scale = self._scaler.scale(torch.ones((), dtype=torch.float64, device=device))
+        return 1.0 if self._scale is None else self._scale
+
     def current(self, outer: Backward | None = None) -> Pass:
         """The running pass. With `outer`, that is told to be a part of it."""
         task = torch._C._current_graph_task_id()
         if outer is not None:
             self._running[task] = outer
         running = self._running.get(task)
-        if (
-            running is None
-            and (running := self._running.setdefault(task, new := self._start())) is new
-        ):
-            end = functools.partial(self._end, new, self._was_cleared())
-            torch.autograd.Variable._execution_engine.queue_callback(end)
+        if running is None:
+            new = Pass(self._variance, self._is_mean)
+            running = self._running.setdefault(task, new)  # each device's hooks have a thread
+            if running is new:
+                end = functools.partial(self._end, new, self._was_cleared())
+                torch.autograd.Variable._execution_engine.queue_callback(end)
         assert isinstance(running, Pass)
         return running
 
@@ -143,23 +146,17 @@ class Passes:
         if ended.is_ignored or not (ended.arrived or ended.accumulates):
             return
         total = self._backwards if ended.accumulates else self._grads
+        first = next(iter(ended.arrived.values()), None)
         try:
             with torch.no_grad():
                 ended.finish()
                 total.merge(ended.tally)
-                if not ended.arrived:
-                    return
-                first = next(iter(ended.arrived.values()))
-                if self._scaler is not None:
-                    self.scale = self._scaler.scale(
-                        torch.ones((), dtype=torch.float64, device=first.device)
-                    )
+            if first is not None:
+                self.scale(first.device)
         except Exception as error:
-            total.refused |= dict.fromkeys(
-                ended.arrived or ended.tally.parameters, reason_for(error)
-            )
-        if ended.accumulates and ended.arrived:
+            names = ended.arrived or ended.tally.parameters
+            total.refused |= dict.fromkeys(names, reason_for(error))
+        if ended.accumulates and first is not None:
             self._has_backward = True
             self.discarded.append(was_cleared)
-            first = next(iter(ended.arrived.values()))
             self._witness = None if first.grad is None else (first, first.grad._version)
