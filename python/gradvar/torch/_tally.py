@@ -14,7 +14,7 @@ from torch import Tensor
 from gradvar._backend import Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator, snr_from_totals
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import Shared, Trace, Unsupported
+from gradvar.torch._capture import Shared, Trace, Unsupported, wide_type
 from gradvar.torch._messages import UNSEEN, Refusal
 from gradvar.torch._report import ParameterReport, Report
 
@@ -47,7 +47,7 @@ class _Running:
         elif later.total is not None:
             assert self.total is not None
             total = self.total if later.total.is_sparse else self.total.to_dense()
-            self.total = total.to(torch.promote_types(total.dtype, torch.float32))
+            self.total = total.to(wide_type(total))
             self.total.add_(later.total, alpha=later.factor / self.factor)
         self.count += later.count
 
@@ -212,7 +212,7 @@ class Tally:
                 total = parameter.new_zeros(0) if total is None else total
                 return _squared_norm(total) * (running.factor / count) ** 2, None
             total = torch.zeros_like(parameter) if total is None else total.to_dense()
-            total = total.to(torch.promote_types(total.dtype, torch.float32)) * running.factor
+            total = total.to(wide_type(total)) * running.factor
             dist.all_reduce(total := total.contiguous(), group=group)
             return _squared_norm(total) / count.to(total.device) ** 2, None
 

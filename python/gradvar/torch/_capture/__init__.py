@@ -2,7 +2,7 @@
 
 from gradvar.torch._capture.nodes import Unsupported
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Shared
+from gradvar.torch._capture.parts import Shared, wide_type
 from gradvar.torch._capture.samples import Samples, data_of, tensors_in
 from gradvar.torch._capture.trace import CALLED_TWICE, Anchor, Backward, Trace, reason_for
 
@@ -18,4 +18,5 @@ __all__ = [
     "data_of",
     "reason_for",
     "tensors_in",
+    "wide_type",
 ]

@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gradvar.torch._capture import graph, moves
-from gradvar.torch._capture.nodes import Edge, Unsupported, operation, output_shape
+from gradvar.torch._capture.nodes import (
+    Edge,
+    Unsupported,
+    forked_random_streams,
+    operation,
+    output_shape,
+)
 from gradvar.torch._capture.owners import Ids, Owners
 
 # The name under which each kind of layer saves its input.
@@ -170,9 +176,9 @@ class SampleAxes:
             altered[own] = 0.75 * altered[own] + 0.125
         else:
             altered[own] = torch.where(altered[own] == altered.max(), altered.min(), altered.max())
-        device, results = altered.device, []
+        results = []
         for batch in (call.batch.detach().clone(), altered):
-            with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device]):
+            with torch.no_grad(), forked_random_streams(altered.device):
                 try:
                     # Copies, because a pass may change its arguments, such as a cache.
                     given = call.arguments, call.keywords

@@ -22,8 +22,8 @@ from gradvar.torch._capture.parts import (
     Rows,
     Shared,
     is_significant,
-    mask_of,
     new_zeros,
+    on_device,
 )
 
 
@@ -55,8 +55,9 @@ def by_sample(
     ids, flags = np.broadcast_to(owners.ids.reshape(-1), count), []
     if ids.min() == NOBODY:
         gradient = tensors[0]
-        flags.append(is_significant(gradient[mask_of((ids < 0).nonzero()[0], gradient)], gradient))
-        present = mask_of((ids >= 0).nonzero()[0], gradient)
+        unowned = gradient[on_device((ids < 0).nonzero()[0], gradient)]
+        flags.append(is_significant(unowned, gradient))
+        present = on_device((ids >= 0).nonzero()[0], gradient)
         tensors, ids = [tensor[present] for tensor in tensors], ids[ids >= 0]
     return Rows(samples, None if count == samples == 1 else ids), tensors, flags
 
@@ -74,7 +75,7 @@ def whole(owners: Owners, samples: int, gradient: Tensor) -> Shared:
         return summed(owners, samples, gradient, None, tuple(range(gradient.ndim)))
     # Entries without an owner go to a spare sample at the end.
     stack = new_zeros(gradient, (samples + 1, *gradient.shape))
-    index = mask_of(owners.ids % (samples + 1), gradient).expand(gradient.shape)
+    index = on_device(owners.ids % (samples + 1), gradient).expand(gradient.shape)
     stack.scatter_(0, index[None], gradient[None])
     return Shared([Outer.of_stack(stack[:-1])], [is_significant(stack[-1], gradient)])
 

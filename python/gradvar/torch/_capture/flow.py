@@ -16,7 +16,7 @@ from gradvar.torch._capture import factors, functions, loop, moves, probe, rules
 from gradvar.torch._capture.graph import Vertex, takes_data
 from gradvar.torch._capture.nodes import Run, Unsupported
 from gradvar.torch._capture.owners import NOBODY, Owners, joined
-from gradvar.torch._capture.parts import Outer, Part, Shared, concatenated
+from gradvar.torch._capture.parts import Outer, Part, Shared, concatenated, wide_type
 
 # A reason stands for a gradient that has no per-sample form.
 Outcome = Owners | Shared | str
@@ -74,7 +74,7 @@ def differs(arrived: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
     arrived = arrived.to_dense()
     if not parts:
         return [arrived.count_nonzero() > 0]
-    gap = arrived.to(torch.promote_types(arrived.dtype, torch.float32), copy=True)
+    gap = arrived.to(wide_type(arrived), copy=True)
     for part in parts:
         gap -= part
     coarsest = max(torch.finfo(t.dtype).eps for t in (arrived, *parts))
@@ -131,7 +131,7 @@ def _owners(
 ) -> Owners | None:
     """Gradient that no consumer has announced, as from a loss on a hidden layer, goes by these."""
     if not deliveries:
-        return vertex.claims.get(output) or _nobody(gradient)
+        return vertex.claims.get(output) or _all_to(NOBODY, gradient)
     each = [d.outcome for d in deliveries if isinstance(d.outcome, Owners)]
     if len(each) < len(deliveries):
         return None
@@ -144,9 +144,9 @@ def _owners(
     return found
 
 
-def _nobody(gradient: Tensor | None) -> Owners:
+def _all_to(owner: int, gradient: Tensor | None) -> Owners:
     assert gradient is not None
-    return Owners.along(NOBODY, 0, gradient.ndim)
+    return Owners.along(owner, 0, gradient.ndim)
 
 
 def _moved(run: Run, move: moves.Move, owners: dict[int, Owners], slot: int) -> Owners | None:
@@ -162,8 +162,8 @@ def _from_owned(
     name, move = run.operation, moves.move_for(run.operation)
     soles = {each.sole for each in owners.values()}
     if soles <= {NOBODY}:
-        return {slot: _nobody(run.leaving[slot]) for slot in slots}
-    if "BatchNorm" in name and _mixes_samples(run, owners):
+        return {slot: _all_to(NOBODY, run.leaving[slot]) for slot in slots}
+    if _is_training_batch_norm(run) and (run.is_custom or _channels_mix_samples(owners)):
         return dict.fromkeys(slots, _BATCH_NORM)
 
     found: dict[int, Outcome] = {}
@@ -177,21 +177,24 @@ def _from_owned(
         elif move and (moved := _moved(run, move, owners, slot)):
             found[slot] = moved
         elif sole is not None:
-            found[slot] = Owners.along(sole, 0, len(run.edge(next(iter(owners)), slot).input_shape))
+            found[slot] = _all_to(sole, run.leaving[slot])
         elif name not in _VALUE_FREE and takes_data(run.node.next_functions[slot][0], source[0]):
             doubtful.append(slot)
         else:
             shared.append(slot)
     if doubtful:
         for slot, probed in probe.find_owners(run, owners, samples, doubtful, not move).items():
-            found.update({slot: probed}) if probed else shared.append(slot)
+            if probed:
+                found[slot] = probed
+            else:
+                shared.append(slot)
 
     without_rule = []
     for slot in shared:
         if (outcome := _by_rule(run, vertex, owners, samples, slot)) is not None:
             found[slot] = outcome
         elif sole is not None:
-            found[slot] = Owners.along(sole, 0, len(run.edge(next(iter(owners)), slot).input_shape))
+            found[slot] = _all_to(sole, run.leaving[slot])
         else:
             without_rule.append(slot)
     if without_rule:
@@ -202,12 +205,14 @@ def _from_owned(
     return found
 
 
-def _mixes_samples(run: Run, owners: dict[int, Owners]) -> bool:
+def _is_training_batch_norm(run: Run) -> bool:
     """SyncBatchNorm is a custom function, which exists only in training mode."""
-    if run.is_custom:
-        return True
-    channels = [each.collapsed(set(each.axes) - {1}) for each in owners.values()]
-    return moves.uses_batch_statistics(run.node) and any(ids is None for ids in channels)
+    return "BatchNorm" in run.operation and (run.is_custom or moves.uses_batch_statistics(run.node))
+
+
+def _channels_mix_samples(owners: dict[int, Owners]) -> bool:
+    """They do not in instance normalisation, which has the same node."""
+    return any(each.collapsed(set(each.axes) - {1}) is None for each in owners.values())
 
 
 def _by_rule(
@@ -230,7 +235,7 @@ def _from_shared(
     inherited = Shared()
     for each in shared.values():
         inherited.add(Shared([], each.flags, each.looped))
-    if "BatchNorm" in run.operation and (run.is_custom or moves.uses_batch_statistics(run.node)):
+    if _is_training_batch_norm(run):
         raise Unsupported(_BATCH_NORM)
     shared = {output: each for output, each in shared.items() if each.parts}
     had_factors = not all(_is_formed(part) for each in shared.values() for part in each.parts)

@@ -15,11 +15,9 @@ from torch import Tensor
 from gradvar.torch._capture import factors, moves, rules
 from gradvar.torch._capture.nodes import Edge
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Outer, Part, Placed, as_outer
+from gradvar.torch._capture.parts import Outer, Part, Placed, as_outer, wide_type
 
 Push = Callable[[Edge, Outer], Part | None]
-
-COPIES = ("ToCopy", "Clone", "Alias")
 
 
 def _times(part: Outer, factor: Tensor | float) -> Outer:
@@ -90,19 +88,13 @@ def _multiplied(edge: Edge, part: Outer) -> Part:
 def _divided(edge: Edge, part: Outer) -> Part | None:
     if edge.slot or getattr(edge.node, "_saved_rounding_mode", None):
         return None
-    divisor = edge.saved("other")
-    return _unbroadcast(
-        edge,
-        _times(
-            part,
-            1 / torch.as_tensor(divisor).to(torch.promote_types(part.left.dtype, torch.float32)),
-        ),
-    )
+    divisor = torch.as_tensor(edge.saved("other")).to(wide_type(part.left))
+    return _unbroadcast(edge, _times(part, 1 / divisor))
 
 
 def _product(edge: Edge, part: Outer) -> Part | None:
     side = moves.operand(edge)
-    part = _times(part, getattr(edge.node, "_saved_beta" if side < 0 else "_saved_alpha", 1))
+    part = _times(part, rules.coefficient(edge))
     if side < 0:
         return _unbroadcast(edge, part)
     matrix = edge.saved(rules.other_operand(edge)).to_dense()
@@ -141,7 +133,7 @@ _PUSHES: dict[str, Push] = {
 
 def pushed(operation: str, edge: Edge, part: Part) -> Part | None:
     """From a part of an output's gradients to the input's. None if the node itself must do it."""
-    if operation in moves.RESHAPES or operation in COPIES:
+    if operation in moves.RESHAPES or operation in moves.COPIES:
         return part.reshaped(edge.input_shape)
     if operation not in _PUSHES or not math.prod(edge.input_shape):
         return None

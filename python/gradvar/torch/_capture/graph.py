@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from gradvar.torch._capture import moves
-from gradvar.torch._capture.functions import COPIES
 from gradvar.torch._capture.nodes import (
     CUSTOM,
     Edge,
@@ -21,10 +20,10 @@ from gradvar.torch._capture.nodes import (
     operation,
     output_shape,
 )
-from gradvar.torch._capture.owners import Owners
+from gradvar.torch._capture.owners import NOBODY, Owners
 
 REENTRANT = CUSTOM + "CheckpointFunction"
-_REARRANGING = {*moves.RESHAPES, *moves.PERMUTATIONS, *moves.WINDOWS, *COPIES}
+_REARRANGING = {*moves.RESHAPES, *moves.PERMUTATIONS, *moves.WINDOWS, *moves.COPIES}
 _LOOKUPS = {"Embedding", "EmbeddingBag", "Gather", REENTRANT, *moves.INDEXING}
 _OF_CONSTANTS = {"Mv", "Dot", "Vdot", "Cat", "Stack", "WeightNormInterface"}
 
@@ -169,6 +168,6 @@ def foresee(
                 moved = 0 not in above and move(Edge(node, output, slot, shape, above), owners)
             except Unsupported:
                 continue
-            if moved and moved.sole != -1:
+            if moved and moved.sole != NOBODY:
                 seen.add(source)
                 pending.append((source[0], source[1], above, moved))

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from gradvar.torch._capture.nodes import Run
 from gradvar.torch._capture.owners import NOBODY, Owners
-from gradvar.torch._capture.parts import Outer, Shared, is_significant, mask_of, new_zeros
+from gradvar.torch._capture.parts import (
+    Outer,
+    Shared,
+    is_significant,
+    new_zeros,
+    on_device,
+    wide_type,
+)
 
 _NONLINEAR = 3e-2  # of the gradients' size: past this, a gap is not the rounding of bfloat16
 
@@ -38,8 +45,7 @@ def _looped(
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    wide = torch.promote_types(tensor.dtype, torch.float32)
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=wide)
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=wide_type(tensor))
     return norm
 
 
@@ -48,7 +54,7 @@ def by_owner(
 ) -> dict[int, Shared]:
     """From gradients whose entries have owners."""
     gradients = {o: g.to_dense() for o in owners if (g := run.arriving[o]) is not None}
-    ids = {output: mask_of(owners[output].ids, g) for output, g in gradients.items()}
+    ids = {output: on_device(owners[output].ids, g) for output, g in gradients.items()}
 
     def shares(sample: int) -> dict[int, Tensor]:
         return {output: g.where(ids[output] == sample, 0) for output, g in gradients.items()}

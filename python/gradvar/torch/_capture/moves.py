@@ -19,6 +19,7 @@ from gradvar.torch._capture.owners import NOBODY, Ids, Owners
 Move = Callable[[Edge, Owners], Owners | None]
 
 RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
+COPIES = ("ToCopy", "Clone", "Alias")
 PERMUTATIONS = ("T", "Transpose", "Permute")
 WINDOWS = ("Slice", "Select", "Unbind", "Split", "SplitWithSizes", "UnsafeSplit")
 PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm")

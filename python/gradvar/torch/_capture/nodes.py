@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointError
 
-Shape = tuple[int, ...]
+from gradvar.torch._capture.owners import Shape
+
 Gradients = Sequence[Tensor | None]
 _T = TypeVar("_T")
 
@@ -161,10 +162,14 @@ class _NoSideEffects(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def forked_random_streams(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device])
+
+
 def _without_trace(backward: Callable[[], Any], device: torch.device) -> Any:
     guard = _NoSideEffects()
     try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device]), guard:
+        with forked_random_streams(device), guard:
             results = backward()
         return tree_map_only(Tensor, Tensor.clone, results) if guard.overwritten else results
     finally:

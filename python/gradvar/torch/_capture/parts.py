@@ -33,7 +33,7 @@ class Rows:
         """For the builders of `gradvar.per_sample`."""
         if self.ids is None:
             return {}
-        ids = mask_of(self.ids, like).long()
+        ids = on_device(self.ids, like).long()
         return {"sample_ids": describe(ids, "sample_ids"), "num_samples": self.samples}
 
 
@@ -45,8 +45,13 @@ def new_zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.zeros(shape, dtype=like.dtype, device=like.device)
 
 
-def mask_of(ids: Any, like: Tensor) -> Tensor:
+def on_device(ids: Any, like: Tensor) -> Tensor:
     return torch.as_tensor(np.array(ids), device=like.device)
+
+
+def wide_type(tensor: Tensor) -> torch.dtype:
+    """Its own, but no 16-bit one: sums in those lose too much."""
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def is_significant(part: Tensor, whole: Tensor) -> Tensor:
@@ -223,8 +228,9 @@ def as_outer(part: Part) -> Outer:
     """With the axes of its shape. The gradients are formed if there is no other way."""
     if isinstance(part, Placed):
         return part.padded()
-    is_ready = isinstance(part, Outer) and part.axes == part.shape
-    return part if isinstance(part, Outer) and is_ready else Outer.of_stack(part.stack())
+    if isinstance(part, Outer) and part.axes == part.shape:
+        return part
+    return Outer.of_stack(part.stack())
 
 
 @dataclass

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradvar.torch._capture.nodes import Run, attributes
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
-from gradvar.torch._capture.parts import mask_of
+from gradvar.torch._capture.parts import on_device, wide_type
 
 _FEWEST_MARKS, _MOST_MARKS, _FLOAT16_MARKS = 32, 256, 16
 _MOST_GUESSES = 6
@@ -133,11 +133,11 @@ class _Experiment:
 
 
 def _like(values: Any, tensor: Tensor) -> Tensor:
-    return mask_of(values, tensor).to(tensor.dtype)
+    return on_device(values, tensor).to(tensor.dtype)
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(wide_type(tensor))
 
 
 def _largest(tensor: Tensor, kept: Sequence[int]) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradvar.torch._capture import factors, moves
 from gradvar.torch._capture.nodes import Edge, is_pointwise, rerun
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Placed, Shared, as_outer, mask_of
+from gradvar.torch._capture.parts import Placed, Shared, as_outer, on_device
 
 
 class Use(NamedTuple):
@@ -78,9 +78,13 @@ def other_operand(edge: Edge) -> str:
     return pair[1 - moves.operand(edge)]
 
 
+def coefficient(edge: Edge) -> float:
+    """The number by which a matrix product multiplies the term that this input is in."""
+    return getattr(edge.node, "_saved_beta" if moves.operand(edge) < 0 else "_saved_alpha", 1)
+
+
 def _product(use: Use) -> Shared:
-    node, side = use.edge.node, moves.operand(use.edge)
-    factor = getattr(node, "_saved_beta" if side < 0 else "_saved_alpha", 1)
+    side, factor = moves.operand(use.edge), coefficient(use.edge)
     use = use if factor == 1 else use._replace(gradient=use.gradient * factor)
     if side < 0:
         return _broadcast(use)
@@ -173,7 +177,7 @@ def _bag(use: Use) -> Shared | None:
     places = np.arange(len(indices))
     bag_of = np.searchsorted(moves.on_host(use.saved("offsets")), places, "right") - 1
     bag_of = bag_of[bag_of < len(gradient)]  # the last offset may end the last bag
-    indices, bags = indices[: len(bag_of)], mask_of(bag_of, gradient)
+    indices, bags = indices[: len(bag_of)], on_device(bag_of, gradient)
     counted = torch.ones_like(indices) if padding is None else indices != padding
     sizes = torch.zeros_like(gradient[:, 0], dtype=torch.int64).index_add_(0, bags, counted.long())
     if mode == "max":  # each column reads a row of its own

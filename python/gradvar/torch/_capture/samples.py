@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from gradvar.torch._capture.axes import Call, SampleAxes
-from gradvar.torch._capture.nodes import Unsupported, operation
+from gradvar.torch._capture.nodes import Unsupported, operation, output_shape
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
 from gradvar.torch._capture.trace import Anchor
 
@@ -74,8 +74,8 @@ def _bags(
     for node in pending:
         if node is None:
             continue
-        if type(node).__name__ == "EmbeddingBagBackward0":
-            bags = node._input_metadata[0].shape[0]
+        if operation(node) == "EmbeddingBag":
+            bags = output_shape(node, 0)[0]
             seen += [(getattr(node, f"_saved_{name}"), bags) for name in ("indices", "offsets")]
         pending += [above for above, _ in node.next_functions if above not in visited]
         visited.update(above for above, _ in node.next_functions)
@@ -106,7 +106,7 @@ class Samples:
         self, model: torch.nn.Module, arguments: Any, keywords: Any, result: Any
     ) -> tuple[int, list[Anchor]]:
         """The number of samples, and the outputs in which they can be told apart."""
-        outputs = list({id(each): each for each in tensors_in(result)}.values())
+        outputs = _distinct(result)
         given = [*tensors_in([arguments, keywords], False)] or tensors_in([arguments, keywords])
         first = next(
             (t for t in given if isinstance(t, PackedSequence) or t.ndim > self._batch_axis), None
@@ -169,5 +169,9 @@ class Samples:
         return first.shape[self._batch_axis] if bags is None else bags, None
 
 
+def _distinct(result: Any) -> list[Any]:
+    return list({id(each): each for each in tensors_in(result)}.values())
+
+
 def _outputs_of(result: Any) -> list[Tensor]:
-    return [data_of(each) for each in {id(each): each for each in tensors_in(result)}.values()]
+    return [data_of(each) for each in _distinct(result)]
