@@ -163,9 +163,13 @@ class Tally:
                 _native.squared_norms(
                     gradients._device(), gradients._scaled(factor)._terms, True, out
                 )
-            # A copy, because `arrived` becomes .grad, which is clipped, reduced or zeroed in place.
-            is_blurred = arrived.numel() <= _FEW_ENTRIES and _is_coarse(blocks[0][1], arrived)
-            running.total = shared.built().sum() if is_blurred else arrived.clone()
+            first = blocks[0][1]
+            if arrived.numel() <= _FEW_ENTRIES and _is_coarse(first, arrived):
+                whole = first if first.shape[1:] == arrived.shape else shared.built()
+                running.total = whole.sum()
+            else:
+                # A copy: `arrived` becomes .grad, which is clipped, reduced or zeroed in place.
+                running.total = arrived.clone()
         running.count, running.factor = trace.samples, factor
         call.filled.add(name)
         if shared.looped:
