@@ -20,8 +20,7 @@ def _many_shards(monkeypatch):
     cut_finely(monkeypatch)
 
 
-@pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def started(tmp_path_factory):
     with (
         distributed.LocalCluster(
             n_workers=2,
@@ -34,6 +33,17 @@ def client(tmp_path_factory):
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    yield from started(tmp_path_factory)
+
+
+@pytest.fixture
+def idle_client(tmp_path_factory):
+    """For counting tasks. On the shared cluster, a failed run's shards may still be running."""
+    yield from started(tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -57,9 +67,9 @@ def test_a_workers_error_reaches_the_caller(client):
         gradvar.parity_variance(12, net, executor=client)
 
 
-def test_the_command_line_takes_the_schedulers_address(client, capsys):
-    address = client.scheduler.address
-    with distributed.get_task_stream(client) as stream:
+def test_the_command_line_takes_the_schedulers_address(idle_client, capsys):
+    address = idle_client.scheduler.address
+    with distributed.get_task_stream(idle_client) as stream:
         assert main(["parity", "13", "--json", "--device", "cpu", "--scheduler", address]) == 0
     [row] = json.loads(capsys.readouterr().out)
     assert row["variance"] == gradvar.parity_variance(13, device="cpu")
