@@ -47,6 +47,16 @@ bool keep_going(const Worker& worker, double task_fraction) {
   return !loop.cancelled;
 }
 
+bool wait_for_turn(const i64* counter, i64 number, const Worker& worker) {
+  while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) != number) {
+    if (!keep_going(worker, 0)) return false;
+    sched_yield();
+  }
+  return true;
+}
+
+void pass_turn(i64* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }
+
 void run_tasks(const Team& team, i64 tasks, void (*task)(void*, i64, const Worker&),
                void* closure) {
   Loop loop{team, tasks};

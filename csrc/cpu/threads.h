@@ -39,6 +39,12 @@ GRADVAR_INLINE T* own(const PerThread<T>& memory, const Worker& worker) {
 // return early when it says false.
 bool keep_going(const Worker& worker, double task_fraction);
 
+// Tasks that write to one place can do so in their order: each waits until the counter has its
+// number, and then passes it on. Tasks start in order, so the earliest never waits. False if the
+// loop was cancelled meanwhile.
+bool wait_for_turn(const i64* counter, i64 number, const Worker& worker);
+void pass_turn(i64* counter);
+
 void run_tasks(const Team& team, i64 tasks, void (*task)(void*, i64, const Worker&), void* closure);
 
 // Calls body(task, worker) for each task. The body must not throw.

@@ -11,6 +11,7 @@
 #endif
 
 #define GRADVAR_UNROLL _Pragma("GCC unroll 32")
+#define GRADVAR_MEMBER inline __attribute__((always_inline))  // of a class with internal linkage
 
 namespace gradvar::GRADVAR_ISA {
 
@@ -67,6 +68,13 @@ GRADVAR_INLINE void store(void* to, V value) {
 template <class T>
 GRADVAR_INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};  // unlike + 0, - 0 folds away
+}
+
+template <class T>
+GRADVAR_INLINE Vector<T> lane_numbers() {
+  Vector<T> numbers{};
+  GRADVAR_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
 }
 
 template <class T, int Lanes>

@@ -167,6 +167,18 @@ GRADVAR_API gradvar_status gradvar_moments_add(const gradvar_moments* moments, i
                                                const void* batch_sum, double* norms,
                                                const gradvar_context* context);
 
+/* A DENSE or CONV layer's weight gradient and its statistics, from the one product that the weight
+ * gradient takes. Use it in place of your own kernel for that product.
+ *
+ * `batch_sum` gets the sum of the N gradients without their `factor`: dense, float64 if an input
+ * is, and otherwise float32. `norms` is NULL, or takes the N squared norms. `moments` is NULL, or
+ * gains the batch as in gradvar_moments_add. Variances take a second product where a sample has
+ * just one position, and a float64 one for the parts of the weight whose mean is past 100 standard
+ * deviations. */
+GRADVAR_API gradvar_status gradvar_fused_product(const gradvar_term* term, void* batch_sum,
+                                                 double* norms, const gradvar_moments* moments,
+                                                 int64_t offset, const gradvar_context* context);
+
 /* Adds the samples of `other`, as if they had come after those of `moments`. Then add other->count
  * to moments->count. */
 GRADVAR_API gradvar_status gradvar_moments_merge(const gradvar_moments* moments,

@@ -146,6 +146,16 @@ void bind_moments(py::module_& module) {
                });
              });
 
+  module.def("fused_product", [](const py::object& device, const Term& term,
+                                 const Tensor& batch_sum, const Tensor* norms,
+                                 const py::object& state, int64_t offset) {
+    const gradvar_moments moments = state.is_none() ? gradvar_moments{} : moments_of(state);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_fused_product(&term.view, batch_sum.as<void>(), data_or_null<double>(norms),
+                                   moments.size ? &moments : nullptr, offset, context);
+    });
+  });
+
   module.def("moments_merge",
              [](const py::object& device, const py::object& state, const py::object& other) {
                const gradvar_moments moments = moments_of(state), added = moments_of(other);

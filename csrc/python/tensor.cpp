@@ -3,6 +3,8 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 namespace gradvar::python {
 namespace {
 
@@ -61,6 +63,39 @@ Tensor from_numpy(const py::handle& object, std::string dtype) {
           array};
 }
 
+int64_t item_size(const Tensor& tensor) {
+  return std::stoi(tensor.dtype.substr(tensor.dtype.find_first_of("123456789"))) / 8;
+}
+
+// Where index i of an axis belongs to sample i / inner % samples: the samples become the first
+// axis, and that axis two.
+Tensor by_sample(Tensor tensor, size_t axis, int64_t samples, int64_t inner) {
+  const int64_t stride = tensor.strides.at(axis);
+  tensor.shape[axis] /= samples * inner;
+  tensor.strides[axis] *= samples * inner;
+  tensor.shape.insert(tensor.shape.begin() + axis + 1, inner);
+  tensor.strides.insert(tensor.strides.begin() + axis + 1, stride);
+  tensor.shape.insert(tensor.shape.begin(), samples);
+  tensor.strides.insert(tensor.strides.begin(), stride * inner);
+  return tensor;
+}
+
+// With a first axis of length 1, and the others in the order of memory.
+Tensor as_one_sample(Tensor tensor) {
+  std::vector<std::pair<int64_t, int64_t>> axes;
+  for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    axes.emplace_back(tensor.strides[axis], tensor.shape[axis]);
+  }
+  std::sort(axes.rbegin(), axes.rend());
+  tensor.shape = {1};
+  tensor.strides = {0};
+  for (const auto& [stride, size] : axes) {
+    tensor.shape.push_back(size);
+    tensor.strides.push_back(stride);
+  }
+  return tensor;
+}
+
 py::tuple as_tuple(const std::vector<int64_t>& values) {
   py::tuple tuple(values.size());
   for (size_t i = 0; i < values.size(); ++i) tuple[i] = values[i];
@@ -96,13 +131,15 @@ void bind_tensor(py::module_& module) {
       .def_static("from_numpy", from_numpy)
       .def("part",
            [](Tensor self, int64_t first, std::vector<int64_t> shape) {
-             // Elements first... of a dense vector, in another shape.
-             const int64_t item = self.strides.at(0);
+             // Elements first... of a dense array, in another shape.
+             const int64_t item = item_size(self);
              self.pointer += first * item;
              self.strides = dense_strides(shape, item);
              self.shape = std::move(shape);
              return self;
            })
+      .def("by_sample", by_sample)
+      .def("as_one_sample", as_one_sample)
       .def_readonly("pointer", &Tensor::pointer)
       .def_property_readonly("shape", [](const Tensor& self) { return as_tuple(self.shape); })
       .def_property_readonly("strides", [](const Tensor& self) { return as_tuple(self.strides); })

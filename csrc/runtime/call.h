@@ -28,6 +28,7 @@ class Call {
   explicit Call(const gradvar_context* context);
 
   bool on_gpu() const { return context_.device == GRADVAR_CUDA; }
+  const gradvar_context& context() const { return context_; }
   int multiprocessors() const { return multiprocessors_; }
 
   // Refuses a tensor that this device cannot address. Returns the number of its elements.

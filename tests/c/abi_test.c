@@ -76,6 +76,24 @@ static void check_statistics(const gradvar_term* term, int64_t size) {
   NEAR(norms[count - 1], last_norm);
   NEAR(sum[size - 1], total);
 
+  if (term->kind == GRADVAR_DENSE || term->kind == GRADVAR_CONV) {
+    memset(sum, 0, 4 * size);
+    memset(norms, 0, 8 * count);
+    RUN(gradvar_moments_reset(&moments, &context));
+    RUN(gradvar_fused_product(term, sum, norms, &moments, 0, &context));
+    moments.count = count;
+    RUN(gradvar_moments_snr(&moments, &snr, &context));
+    NEAR(snr.noise, noise);
+    NEAR(norms[count - 1], last_norm);
+    NEAR(sum[size - 1] * (term->factor ? term->factor : 1), total);
+    RUN(gradvar_fused_product(term, sum, NULL, NULL, 0, &context));
+    NEAR(sum[size - 1] * (term->factor ? term->factor : 1), total);
+    REFUSED(gradvar_fused_product(term, NULL, norms, NULL, 0, &context), "batch_sum is NULL");
+    REFUSED(gradvar_fused_product(term, sum, norms, &moments, 1, &context), "offset");
+  } else {
+    REFUSED(gradvar_fused_product(term, sum, norms, NULL, 0, &context), "products");
+  }
+
   gradvar_moments twice = {sizeof twice, size, 0, malloc(8 * size), malloc(8 * size), NULL};
   for (; twice.count < 2 * count; twice.count += count) {
     RUN(gradvar_moments_merge(&twice, &moments, &context));

@@ -82,6 +82,18 @@ ALGORITHMS = {
 }
 
 
+@only(CPUS)
+def test_pairs_whose_strips_go_to_a_thread_each(backend, monkeypatch):
+    shapes = (1400, 24), (1400, 20), (1400, 210), (300, 1400)
+    x, delta, stored, slopes = normal(*shapes, dtype=np.float32)
+    grads, results = [per_sample.dense(x, delta), stored], []
+    check(backend, grads, [layers.dense(wide(x), wide(delta)), stored], slopes, 1e-5)
+    for threads in ("1", "3"):
+        monkeypatch.setenv("GRADVAR_NUM_THREADS", threads)
+        results.append(fields(gradvar.target_variance(grads, slopes)))
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_algorithm(backend, algorithm, dtype, request):

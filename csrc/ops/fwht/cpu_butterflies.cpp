@@ -55,6 +55,7 @@ GRADVAR_INLINE void sweep_runs(const T* from, T* to, i64 count, unsigned levels,
     // This sweep has the most arithmetic, so it is the one to hide the wait for memory behind.
     GRADVAR_UNROLL for (int byte = 0; byte < kHeld * kVectorBytes; byte += kLineBytes) {
       prefetch(from + first, kRunsAhead + byte);
+      if (from != to) prefetch(to + first, kRunsAhead / 4 + byte);
     }
     across_lanes<T>(values, levels, AllLanes<kLanes<T>>{});
     GRADVAR_UNROLL for (int level = 0; level < kHeldLevels; ++level) {

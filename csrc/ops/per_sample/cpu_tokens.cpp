@@ -1,6 +1,7 @@
 // Norms and moments of an embedding, from its sorted tokens.
 #include "cpu/read.h"
 #include "ops/per_sample/cpu.h"
+#include "primitives/reduce/cpu_buckets.h"
 
 namespace gradvar::GRADVAR_ISA {
 namespace {
@@ -78,7 +79,7 @@ void merge_table_rows(const MergeRuns& shared_job, i64 first, i64 end) {
 }
 
 void add_to_groups(const GroupTokens& job, i64 first, i64 end) {
-  using reduce::kBuckets, reduce::kGroups;
+  using reduce::kGroups;
   const product::Lookup& lookup = job.lookup;
   const i64 width = lookup.rows.features.length;
   const double factor = lookup.factor;
@@ -88,14 +89,12 @@ void add_to_groups(const GroupTokens& job, i64 first, i64 end) {
       for (i64 position = 0; position < lookup.rows.positions.length; ++position) {
         const i64 index = index_at(lookup.indices, piece, position);
         if (index == lookup.skipped_row) continue;
-        for (i64 column = 0, count; column < width; column += count) {
-          const i64 parameter = job.groups.parameter + index * width + column,
-                    bucket = parameter % kBuckets;
-          count = lesser(lesser(kRun, width - column), kBuckets - bucket);
+        for (i64 column = 0; column < width; column += kRun) {
+          const i64 count = lesser(kRun, width - column);
           alignas(64) double values[kRun];
           read_features(lookup.rows, piece, position, {column, count}, values);
-          for (i64 c = 0; c < count; ++c)
-            sums[bucket + c] += reduce::sign_of(parameter + c) * factor * values[c];
+          add_to_buckets(sums, job.groups.parameter + index * width + column, factor, values,
+                         count);
         }
       }
     });

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/each.cuh"
-#include "ops/per_sample/moment_jobs.h"
+#include "ops/per_sample/cuda_fused.cuh"
 #include "ops/per_sample/norm_jobs.h"
 #include "ops/per_sample/token_jobs.h"
 
@@ -47,6 +47,10 @@ GRADVAR_FOR_EACH(per_sample_put_norms, PutNorms)
 GRADVAR_FOR_EACH(per_sample_lookup_gram, LookupGram)
 GRADVAR_REDUCE_EACH(per_sample_gram_product, GramProduct)
 GRADVAR_REDUCE_EACH(per_sample_check_norms, CheckNorms)
+
+GRADVAR_KERNEL(per_sample_fused_f32, FusedParameters, product::kThreads, 1, fused<float>)
+GRADVAR_KERNEL(per_sample_fused_f64, FusedParameters, product::kThreads, 1, fused<double>)
+GRADVAR_REDUCE_EACH(per_sample_join_tiles, JoinTiles)
 
 GRADVAR_FOR_EACH(per_sample_check_batch, CheckBatch)
 GRADVAR_FOR_EACH(per_sample_square_factor, SquareFactor)

@@ -15,6 +15,8 @@ GRADVAR_INLINE void raise_flag(int* flag) {
 
 // Gradients formed in float32 are off by about 3e-7 of their size. That is 1e-4 of the variance
 // once the mean passes 100 standard deviations, and then the batch is formed again in float64.
+constexpr double kLargestSquaredMean = 1e4;  // in variances
+
 struct CheckBatch : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_check_batch";
   reduce::State state, batch;
@@ -25,7 +27,7 @@ GRADVAR_INLINE void apply(const CheckBatch& job, i64 column) {
   const double mean = job.batch.mean[column];
   const double deviations =
       job.batch.deviations[column] + (job.state.count ? job.state.deviations[column] : 0);
-  if (!(static_cast<double>(job.batch.count) * mean * mean <= 1e4 * deviations))
+  if (!(static_cast<double>(job.batch.count) * mean * mean <= kLargestSquaredMean * deviations))
     raise_flag(job.redo);
 }
 

@@ -10,105 +10,109 @@
 namespace gradvar::per_sample {
 namespace {
 
-using reduce::Groups, reduce::kGroups, reduce::MergeBatch, reduce::State;
+using reduce::kGroups, reduce::MergeBatch, reduce::State;
 
 // Sums in float32 run over at most this many samples before they move to float64.
 constexpr i64 kRoundSamples = 4096;
 
 i64 width_of(product::Band band) { return band.rows * band.columns; }
 
-State from_band(State state, product::Band band) {
-  const i64 first = band.first_row * band.columns;
-  return {state.count, advanced(state.mean, first), advanced(state.deviations, first)};
-}
-
-Groups from_band(Groups groups, product::Band band) {
-  groups.parameter += band.first_row * band.columns;
-  return groups;
-}
-
-// Forms a band's gradients a few samples at a time, and folds them into a state of its size.
+// The sum of some gradients that lie in a buffer, into that of the outputs.
 template <class T>
-void fold_band(Call& call, const Gradients& gradients, product::Band band, i64 samples, State state,
-               Groups groups, double* norms, Condition condition) {
+void sum_formed(Call& call, const T* buffer, i64 samples, i64 width, double factor, void* sum,
+                bool accumulate) {
+  product::run<T>(
+      call, product::Elementwise{dense_rows(buffer, width),
+                                 {},
+                                 1 / factor,
+                                 {samples, 1, nullptr, {0, width, 1}, sum, accumulate, nullptr},
+                                 1});
+}
+
+// Forms a band's gradients a few samples at a time. The outputs start at that band. Their state
+// may lie in the workspace, so `folds` says whether there is one.
+template <class T>
+void fold_band(Call& call, const Gradients& gradients, product::Band band, i64 samples,
+               const Outputs& outputs, Condition condition, bool folds) {
   const Call::Scope scope(call);
-  T* buffer = call.reserve<T>(samples * width_of(band));
+  const i64 width = width_of(band);
+  T* buffer = call.reserve<T>(samples * width);
   for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
+    const Outputs own = outputs.from_sample(first);
     form_into<T>(call, slice,
                  {slice.samples, slice.samples, nullptr, band, buffer, false, condition});
-    if (norms) {
-      reduce::row_norms(call, dense_rows(buffer, width_of(band)), slice.samples, 1, norms + first,
+    if (own.norms) {
+      reduce::row_norms(call, dense_rows(buffer, width), slice.samples, 1, own.norms,
                         band.first_row > 0);
     }
-    reduce::fold(call, dense_rows(buffer, width_of(band)), slice.samples, state, groups, condition);
-    state.count += slice.samples;
-    groups.sample += slice.samples;
+    if (own.sum) {
+      sum_formed(call, buffer, slice.samples, width, slice.terms[0].factor, own.sum,
+                 own.adds_to_sum);
+    }
+    if (folds) {
+      reduce::fold(call, dense_rows(buffer, width), slice.samples, own.state, own.groups,
+                   condition);
+    }
   });
 }
 
 template <class T>
-void moments_by_forming(Call& call, const Gradients& gradients, double* norms, State state,
-                        Groups groups) {
+void statistics_by_forming(Call& call, const Gradients& gradients, const Outputs& outputs) {
   const Call::Scope scope(call);
   // Folding is cheaper with several samples to a group, and forming with many rows to a band.
   const i64 per_group = chunk_bytes(call) / (64 * gradients.columns * kGroups * sizeof(T));
   const Chunk chunk(call, gradients, kGroups * std::clamp(per_group, 1LL, 8LL), sizeof(T));
-  const bool checked = sizeof(T) == 4 && state.deviations;
+  const bool checked = sizeof(T) == 4 && outputs.state.deviations;
   // A batch that may be formed again is kept apart until it has passed, unless it is the first.
-  const bool apart = checked && state.count > 0;
+  const bool apart = checked && outputs.state.count > 0;
   const i64 width = apart ? chunk.rows * gradients.columns : 0;
   const State spare{0, call.reserve<double>(width), call.reserve<double>(width)};
   int* redo = call.reserve<int>(1);
   for_bands(gradients, chunk.rows, [&](product::Band band) {
-    const State running = from_band(state, band), target = apart ? spare : running;
-    fold_band<T>(call, gradients, band, chunk.samples, target, from_band(groups, band), norms,
-                 nullptr);
+    Outputs own = outputs.from_band(band, sizeof(T) == 8);
+    const State running = own.state;
+    if (apart) own.state = spare;
+    fold_band<T>(call, gradients, band, chunk.samples, own, nullptr, outputs.state.mean);
     if (!checked) return;
-    const State batch{gradients.samples, target.mean, target.deviations};
+    const State batch{gradients.samples, own.state.mean, own.state.deviations};
     product::clear(call, redo, sizeof *redo);
     for_each(call, CheckBatch{{}, running, batch, redo}, width_of(band));
-    fold_band<double>(call, gradients, band, ceil_div(chunk.samples, 2), target, {}, nullptr, redo);
+    fold_band<double>(call, gradients, band, ceil_div(chunk.samples, 2), {nullptr, own.state}, redo,
+                      true);
     if (apart) for_each(call, MergeBatch{{}, running, batch, 1}, width_of(band));
   });
 }
 
-void add_energies(Call& call, const Gradients& gradients, const Groups& groups) {
-  const Call::Scope scope(call);
-  double* norms = call.reserve<double>(gradients.samples);
-  squared_norms(call, gradients, norms, false);
-  reduce::add_energies(call, norms, gradients.samples, groups);
-}
-
-// Adds a band's sums by group to `groups`. Leaves their total in `totals`, divided by what it
-// returns.
+// Adds a band's sums by group to the outputs' groups and sum. Leaves their total in `totals`,
+// divided by what it returns.
 template <class T>
-double sum_groups(Call& call, const Gradients& gradients, product::Band band, Groups groups,
+double sum_groups(Call& call, const Gradients& gradients, product::Band band, Outputs own,
                   double* totals) {
   const Call::Scope scope(call);
   const i64 outputs = std::min<i64>(kGroups, gradients.samples);
   T* buffer = call.reserve<T>(outputs * width_of(band));
   form_into<T>(call, gradients,
                {gradients.samples, outputs, nullptr, band, buffer, false, nullptr});
-  groups.energies = nullptr;  // these rows are not samples
-  reduce::fold(call, dense_rows(buffer, width_of(band)), outputs, {0, totals, nullptr}, groups);
+  if (own.sum) {
+    sum_formed(call, buffer, outputs, width_of(band), gradients.terms[0].factor, own.sum,
+               own.adds_to_sum);
+  }
+  own.groups.energies = nullptr;  // these rows are not samples
+  reduce::fold(call, dense_rows(buffer, width_of(band)), outputs, {0, totals, nullptr}, own.groups);
   return static_cast<double>(outputs);
 }
 
-// Without variances, norms and the sums of groups are all that is needed.
+// Without variances, the sums of groups are all that the moments need.
 template <class T>
-void mean_by_groups(Call& call, const Gradients& gradients, State state, Groups groups) {
+void mean_by_groups(Call& call, const Gradients& gradients, const Outputs& outputs) {
   const Call::Scope scope(call);
   const i64 rows = Chunk(call, gradients.slice(0, kGroups), kGroups, sizeof(T)).rows;
   double* totals = call.reserve<double>(rows * gradients.columns);
-  add_energies(call, gradients, groups);
   for_bands(gradients, rows, [&](product::Band band) {
-    const double divisor = sum_groups<T>(call, gradients, band, from_band(groups, band), totals);
-    for_each(call,
-             MergeBatch{{},
-                        from_band(state, band),
-                        {gradients.samples, totals, nullptr},
-                        divisor / gradients.samples},
-             width_of(band));
+    const Outputs own = outputs.from_band(band, sizeof(T) == 8);
+    const double divisor = sum_groups<T>(call, gradients, band, own, totals);
+    const State batch{gradients.samples, totals, nullptr};
+    for_each(call, MergeBatch{{}, own.state, batch, divisor / gradients.samples}, width_of(band));
   });
 }
 
@@ -121,93 +125,123 @@ View squares_of(Call& call, const View& factor, i64 samples, Extremes* extremes)
   return dense_rows(squares, width);
 }
 
+// The sum of one product, as Outputs has it.
+template <class T>
+void form_sum(Call& call, Gradients gradients, product::Band band, void* sum, bool accumulate) {
+  gradients.terms[0].factor = 1;
+  form_into<T>(call, gradients, {gradients.samples, 1, nullptr, band, sum, accumulate, nullptr});
+}
+
 // Two matrix products in all: the sum, and the sum of squares.
 template <class T>
-void rank_one_moments(Call& call, const Gradients& gradients, const void* batch_sum, State state,
-                      Groups groups) {
+void rank_one_moments(Call& call, const Gradients& gradients, const Outputs& outputs,
+                      const void* batch_sum) {
   const Call::Scope scope(call);
   const Term& term = gradients.terms[0];
-  const i64 samples = gradients.samples, buffers = groups.sums ? kGroups : 2;
+  const bool is_grouped = outputs.groups.sums;
+  const i64 samples = gradients.samples, buffers = is_grouped ? kGroups : 2;
   const i64 rows = Chunk(call, gradients.slice(0, buffers), buffers, sizeof(T)).rows;
   Extremes* extremes = call.reserve<Extremes>(1);
   product::clear(call, extremes, sizeof *extremes);
   Gradients squared = gradients;
   squared.terms[0].left = squares_of<T>(call, term.left, samples, extremes);
   squared.terms[0].right = squares_of<T>(call, term.right, samples, extremes);
-  squared.terms[0].factor = 1;
   T* squares = call.reserve<T>(rows * gradients.columns);
-  double* totals = call.reserve<double>(batch_sum && !groups.sums ? 0 : rows * gradients.columns);
-  if (groups.sums) add_energies(call, gradients, groups);
+  double* totals = call.reserve<double>(batch_sum && !is_grouped ? 0 : rows * gradients.columns);
 
   for_bands(gradients, rows, [&](product::Band band) {
-    MergeRankOne job{{},
-                     term.left,
-                     term.right,
-                     term.factor,
-                     samples,
-                     band,
-                     totals,
-                     squares,
-                     kDtype<T>,
-                     kDtype<T>,
-                     1,
-                     extremes,
-                     from_band(state, band)};
-    if (groups.sums) {
-      job.sums_factor = sum_groups<T>(call, gradients, band, from_band(groups, band), totals);
+    const Outputs own = outputs.from_band(band, sizeof(T) == 8);
+    MergeRankOne job{{},      term.left, term.right, term.factor, samples,  band,     totals,
+                     squares, kDtype<T>, kDtype<T>,  term.factor, extremes, own.state};
+    if (is_grouped) {
+      job.sums_factor = sum_groups<T>(call, gradients, band, own, totals);
       job.sums_dtype = Dtype::kFloat64;
     } else if (batch_sum) {
       job.sums = static_cast<const T*>(batch_sum) + band.first_row * band.columns;
-      job.sums_factor = term.factor;
+    } else if (own.sum && !own.adds_to_sum) {
+      job.sums = own.sum;
+      form_sum<T>(call, gradients, band, own.sum, false);
     } else {
-      form_into<T>(call, gradients, {samples, 1, nullptr, band, totals, false, nullptr});
+      form_sum<T>(call, gradients, band, totals, false);
+      if (own.sum)
+        sum_formed(call, reinterpret_cast<T*>(totals), 1, width_of(band), 1, own.sum, true);
     }
-    form_into<T>(call, squared, {samples, 1, nullptr, band, squares, false, nullptr});
+    form_sum<T>(call, squared, band, squares, false);
     for_each_row(call, job, band.rows, band.columns, GRADVAR_DISPATCH(merge_rank_one_rows<T>));
   });
 }
 
-template <class T>
-void add_product_moments(Call& call, const Gradients& gradients, const void* batch_sum,
-                         double* norms, State state, Groups groups) {
+// With few positions, sums over many samples and the factors' own norms cost less than a look at
+// each sample's gradient.
+bool prefers_sums(const Call& call, const Gradients& gradients, const Outputs& outputs) {
   // With no more samples than groups, the groups' sums would be the gradients themselves.
-  const bool many = gradients.samples > (groups.sums ? kGroups : 2);
-  const bool by_squares = many && state.deviations && gradients.rank_one();
-  const bool by_groups =
-      many && !state.deviations &&
-      (gradients.rank_one() || (gradients.samples > 2 * kGroups && prefers_grams(call, gradients)));
-  if (!by_squares && !by_groups)
-    return moments_by_forming<T>(call, gradients, norms, state, groups);
-  if (norms) squared_norms(call, gradients, norms, false);
+  if (gradients.samples <= (outputs.groups.sums ? kGroups : 2)) return false;
+  if (gradients.rank_one()) return true;
+  if (outputs.state.deviations || (outputs.groups.sums && gradients.samples <= 2 * kGroups))
+    return false;
+  return prefers_grams(call, gradients, true);
+}
 
+template <class T>
+void add_product_statistics(Call& call, const Gradients& gradients, const Outputs& outputs,
+                            const void* batch_sum) {
+  if (!prefers_sums(call, gradients, outputs)) {
+    return suits_fusing(call, gradients) ? fuse(call, gradients, outputs)
+                                         : statistics_by_forming<T>(call, gradients, outputs);
+  }
+  const Call::Scope scope(call);
   const i64 factor_bytes = (gradients.rows + gradients.columns) * sizeof(T);
   const i64 round = std::clamp<i64>(chunk_bytes(call) / factor_bytes, 256, kRoundSamples);
-  for_slices(gradients, round, [&](const Gradients& slice, i64) {
-    if (by_squares) {
-      rank_one_moments<T>(call, slice, slice.samples == gradients.samples ? batch_sum : nullptr,
-                          state, groups);
-    } else {
-      mean_by_groups<T>(call, slice, state, groups);
+  double* spare_norms = call.reserve<double>(round);
+  for_slices(gradients, round, [&](const Gradients& slice, i64 first) {
+    const Outputs own = outputs.from_sample(first);
+    if (own.norms || own.groups.sums) {
+      double* norms = own.norms ? own.norms : spare_norms;
+      squared_norms(call, slice, norms, false);
+      reduce::add_energies(call, norms, slice.samples, own.groups);
     }
-    state.count += slice.samples;
-    groups.sample += slice.samples;
+    if (own.state.deviations) {
+      rank_one_moments<T>(call, slice, own,
+                          slice.samples == gradients.samples ? batch_sum : nullptr);
+    } else if (own.state.mean) {
+      mean_by_groups<T>(call, slice, own);
+    } else {
+      form_sum<T>(call, slice, slice.whole(), own.sum, own.adds_to_sum);
+    }
   });
 }
 
 }  // namespace
 
-void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, double* norms,
-                 State state, Groups groups) {
+Outputs Outputs::from_sample(i64 first) const {
+  Outputs later = *this;
+  later.norms = advanced(norms, first);
+  later.state.count += first;
+  later.groups.sample += first;
+  later.adds_to_sum |= first > 0;
+  return later;
+}
+
+Outputs Outputs::from_band(product::Band band, bool is_double) const {
+  const i64 first = band.first_row * band.columns;
+  Outputs part = *this;
+  part.state = {state.count, advanced(state.mean, first), advanced(state.deviations, first)};
+  part.groups.parameter += first;
+  part.sum = advanced(static_cast<char*>(sum), first * (is_double ? 8 : 4));
+  return part;
+}
+
+void add_statistics(Call& call, const Gradients& gradients, const Outputs& outputs,
+                    const void* batch_sum) {
   if (const Term* term = gradients.stored(); term && term->factor == 1) {
-    if (norms) squared_norms(call, gradients, norms, false);
-    reduce::fold(call, term->left, gradients.samples, state, groups);
+    if (outputs.norms) squared_norms(call, gradients, outputs.norms, false);
+    reduce::fold(call, term->left, gradients.samples, outputs.state, outputs.groups);
   } else if (gradients.only(Kind::kLookup)) {
-    if (norms) squared_norms(call, gradients, norms, false);
-    add_token_moments(call, gradients, state, groups);
+    add_token_statistics(call, gradients, outputs);
   } else if (gradients.is_double || !gradients.has_product()) {
-    add_product_moments<double>(call, gradients, batch_sum, norms, state, groups);
+    add_product_statistics<double>(call, gradients, outputs, batch_sum);
   } else {
-    add_product_moments<float>(call, gradients, batch_sum, norms, state, groups);
+    add_product_statistics<float>(call, gradients, outputs, batch_sum);
   }
 }
 

@@ -31,18 +31,18 @@ struct LookupGram : PerSampleJob {
   Dtype dtype;
 };
 
+GRADVAR_INLINE double lookup_entry(const LookupGram& job, i64 sample, i64 index, i64 other) {
+  if (!in_range(job.lookup, index)) return not_a_number();
+  if (index == job.lookup.skipped_row || index == job.other_skipped_row) return 0;
+  return job.other.dtype >= Dtype::kInt32 ? index_at(job.other, sample, other) == index
+                                          : value_at(job.other, sample, other, index);
+}
+
 GRADVAR_INLINE void apply(const LookupGram& job, i64 item) {
   const i64 length = job.lookup.indices.positions.length, others = job.other.positions.length;
-  const i64 other = item % others, sample = item / others / length;
+  const i64 sample = item / others / length;
   const i64 index = index_at(job.lookup.indices, sample, item / others % length);
-  double value = 0;
-  if (!in_range(job.lookup, index)) {
-    value = not_a_number();
-  } else if (index != job.lookup.skipped_row && index != job.other_skipped_row) {
-    value = job.other.dtype >= Dtype::kInt32 ? index_at(job.other, sample, other) == index
-                                             : value_at(job.other, sample, other, index);
-  }
-  write_as(job.gram, item, job.dtype, value);
+  write_as(job.gram, item, job.dtype, lookup_entry(job, sample, index, item % others));
 }
 
 // A sample's norm gains weight * <left, right>, and its scale the same with absolute values.
@@ -57,13 +57,16 @@ struct GramProduct : PerSampleJob {
   double *norms, *scales;
 };
 
-GRADVAR_INLINE void add(const GramProduct& job, i64 sample, i64 i, Totals& totals) {
-  const double left = read_at(job.left, sample * job.entries + i, job.dtype);
-  const double right = read_at(job.right, sample * job.entries + i, job.dtype);
+GRADVAR_INLINE void add_pair(double left, double right, Totals& totals) {
   totals.at[0] += left * right;
   totals.at[1] += magnitude(left * right);
   totals.at[2] += left * left;
   totals.at[3] += right * right;
+}
+
+GRADVAR_INLINE void add(const GramProduct& job, i64 sample, i64 i, Totals& totals) {
+  add_pair(read_at(job.left, sample * job.entries + i, job.dtype),
+           read_at(job.right, sample * job.entries + i, job.dtype), totals);
 }
 
 GRADVAR_INLINE void finish(const GramProduct& job, i64 sample, const Totals& totals) {
@@ -75,8 +78,8 @@ GRADVAR_INLINE void finish(const GramProduct& job, i64 sample, const Totals& tot
   job.scales[sample] = (job.accumulate ? job.scales[sample] : 0) + scale;
 }
 
-// The same for one ragged product, in float64 and with no Gram matrix in memory. A sample with more
-// than kMostPaired positions gets an infinite scale, and so is formed instead.
+// The same for one ragged product on a GPU, in float64 and with no Gram matrix in memory. A sample
+// with more than kMostPaired positions gets an infinite scale, and so is formed instead.
 constexpr i64 kMostPaired = 64;
 constexpr int kPairThreads = 128;
 

@@ -27,20 +27,47 @@ void norms_by_forming(Call& call, const Gradients& gradients, double* norms, boo
   });
 }
 
-// Transposing the factors pays only where many positions share the cost, or the features are few.
-bool suits_direct_gram(const View& view) {
-  return !view.windowed && is_contiguous(view, view.features) && view.features.length >= 32 &&
-         view.positions.length <= lesser<i64>(view.features.length, 128);
+// Transposing the factors pays only where many positions share the cost, or lie side by side.
+bool suits_own_grams(const Call& call, const Term& term) {
+  const auto suits = [](const View& view) { return !view.windowed && runs_along_features(view); };
+  // Ragged samples are often three times as long as their mean.
+  const double depth = term.mean_depth() * (is_ragged(term.pieces) ? 3 : 1);
+  return !call.on_gpu() && term.kind == Kind::kProduct && suits(term.left) && suits(term.right) &&
+         depth <= kMostOwnDepth;
+}
+
+// What `product` would get from the term's two Gram matrices.
+template <class T>
+void add_own_grams(Call& call, const Term& term, i64 samples, GramProduct product) {
+  const Call::Scope scope(call);
+  const double work = term.mean_depth() * (term.mean_depth() + 16) * (term.rows + term.columns);
+  const i64 parts = std::clamp(static_cast<i64>(work / 1e6), 1LL, ceil_div(8, samples));
+  const i64 run =
+      parts > 1 ? 1 : std::clamp(static_cast<i64>(4e6 / (work + 1)), 1LL, ceil_div(samples, 4));
+  const OwnGrams job{
+      {term.left, term.right}, term.pieces, parts, call.reserve<Totals>(samples * parts)};
+  const i64 tasks = ceil_div(samples, run) * parts;
+  const Team team = call.team(work * samples < 5e5 ? 1 : tasks);
+  const auto scratch = call.reserve_per_thread<T>(team, kOwnGramScratch);
+  if (!call.ready()) return;
+  const auto grams_of = GRADVAR_DISPATCH(own_grams<T>);
+  parallel_for(team, tasks, [&](i64 task, const Worker& worker) {
+    const i64 first = task / parts * run;
+    grams_of(job, first, std::min(samples, first + run), task % parts, own(scratch, worker));
+  });
+  product.weight *= 2;
+  for (i64 sample = 0; sample < samples; ++sample) {
+    Totals totals{};
+    for (i64 i = 0; i < 4 * parts; ++i)
+      totals.at[i % 4] += job.totals[sample * parts + i / 4].at[i % 4];
+    product.is_square = depth_of(term.pieces, sample, 1) > 0;  // or its zeros would be doubted
+    finish(product, sample, totals);
+  }
 }
 
 // gram[sample][position of a][position of b] = the inner product over features.
 template <class T>
 void form_gram(Call& call, const View& a, const View& b, i64 samples, T* gram) {
-  if (!call.on_gpu() && a.dtype == b.dtype && suits_direct_gram(a) && suits_direct_gram(b)) {
-    return for_rows(
-        call, DirectGram{a, b, gram, &a == &b}, samples * ceil_div(a.positions.length, kGramSide),
-        ceil_div(b.positions.length * a.features.length, 16), GRADVAR_DISPATCH(gram_strips<T>));
-  }
   const product::Band band{0, a.positions.length, b.positions.length};
   product::run<T>(call, product::Product{transposed(a),
                                          transposed(b),
@@ -56,39 +83,64 @@ i64 longest(const Gradients& gradients) {
   return length;
 }
 
+// Forms the gradients in float64 after all, where a norm has cancelled or left the range. In small
+// slices, so that one such sample has few others formed with it.
+void redo_doubtful(Call& call, const Gradients& gradients, double* norms, const double* scales) {
+  const Call::Scope scope(call);
+  int* redo = call.reserve<int>(1);
+  const auto check = [&](i64 first, i64 samples) {
+    reduce_each(call, CheckNorms{{}, advanced(norms, first), advanced(scales, first), redo}, 1,
+                samples);
+  };
+  if (call.ready() && !call.on_gpu() && (check(0, gradients.samples), !*redo)) return;
+  const bool is_sliced = !call.on_gpu() || is_ragged(gradients.terms[0].pieces);
+  const i64 at_once =
+      is_sliced ? Chunk(call, gradients, 2, sizeof(double)).samples : gradients.samples;
+  // The first slice and the last are enough to size the workspace.
+  const i64 sized = std::min(gradients.samples, at_once + gradients.samples % at_once);
+  for_slices(call.ready() ? gradients : gradients.slice(0, sized), at_once,
+             [&](const Gradients& slice, i64 first) {
+               check(first, slice.samples);
+               norms_by_forming<double>(call, slice, advanced(norms, first), false, redo);
+             });
+}
+
 // |sum of L^T R|^2 is the sum, over pairs of terms, of <L L'^T, R R'^T>.
 template <class T>
 void norms_by_grams(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   const Call::Scope scope(call);
   const i64 largest = longest(gradients) * longest(gradients);
   const i64 samples =
-      std::clamp<i64>(chunk_bytes(call) / (2 * largest * sizeof(T) + 16), 1, gradients.samples);
+      std::clamp<i64>(chunk_bytes(call) / (2 * largest * sizeof(T) + 64), 1, gradients.samples);
   T *left = call.reserve<T>(samples * largest), *right = call.reserve<T>(samples * largest);
   double *own_norms = call.reserve<double>(samples), *scales = call.reserve<double>(samples);
-  int* redo = call.reserve<int>(1);
   for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
     for (size_t i = 0; i < slice.terms.size(); ++i) {
       for (size_t j = 0; j <= i; ++j) {
         const bool swap = slice.terms[j].kind == Kind::kLookup;
         const Term &a = slice.terms[swap ? j : i], &b = slice.terms[swap ? i : j];
         const i64 entries = a.positions() * b.positions();
+        const double weight = (i == j ? 1 : 2) * a.factor * b.factor;
+        const GramProduct job{{},     left,   right, kDtype<T>, entries,
+                              weight, i == j, i > 0, own_norms, scales};
+        if (i == j && suits_own_grams(call, a)) {
+          add_own_grams<T>(call, a, slice.samples, job);
+          continue;
+        }
         if (a.kind == Kind::kLookup) {
-          for_each(call, LookupGram{{}, a.lookup(), b.left, b.skipped_row, left, kDtype<T>},
-                   slice.samples * entries);
+          for_each_row(call, LookupGram{{}, a.lookup(), b.left, b.skipped_row, left, kDtype<T>},
+                       slice.samples * a.positions(), b.positions(),
+                       GRADVAR_DISPATCH(lookup_gram_rows<T>));
         } else {
           form_gram(call, a.left, b.left, slice.samples, left);
         }
         form_gram(call, a.right, b.right, slice.samples, right);
-        const double weight = (i == j ? 1 : 2) * a.factor * b.factor;
-        const GramProduct job{{},     left,   right, kDtype<T>, entries,
-                              weight, i == j, i > 0, own_norms, scales};
         call.on_gpu()
             ? reduce_each(call, job, slice.samples, entries)
             : for_rows(call, job, slice.samples, entries, GRADVAR_DISPATCH(gram_products<T>));
       }
     }
-    reduce_each(call, CheckNorms{{}, own_norms, scales, redo}, 1, slice.samples);
-    norms_by_forming<double>(call, slice, own_norms, false, redo);
+    redo_doubtful(call, slice, own_norms, scales);
     for_each(call, PutNorms{{}, own_norms, nullptr, advanced(norms, first), accumulate},
              slice.samples);
   });
@@ -105,22 +157,9 @@ void norms_by_pairs(Call& call, const Gradients& gradients, double* norms, bool 
                       samples,
                       call.reserve<double>(samples),
                       call.reserve<double>(samples)};
-  int* redo = call.reserve<int>(1);
-  if (call.on_gpu()) {
-    call.launch({PerSampleJob::kSource, "per_sample_pair_norms", kPairThreads, sizeof(PairShared)},
-                grid_for(call, samples), job);
-  } else {
-    const i64 work = static_cast<i64>(1 + term.mean_depth() * (term.rows + term.columns));
-    for_rows(call, job, samples, work, GRADVAR_DISPATCH(norms_of_pairs));
-  }
-  // In small slices, so that one long sample has few others formed with it.
-  const i64 at_once = Chunk(call, gradients, 2, sizeof(double)).samples;
-  for_slices(gradients, at_once, [&](const Gradients& slice, i64 first) {
-    double* own_norms = advanced(job.norms, first);
-    reduce_each(call, CheckNorms{{}, own_norms, advanced(job.scales, first), redo}, 1,
-                slice.samples);
-    norms_by_forming<double>(call, slice, own_norms, false, redo);
-  });
+  call.launch({PerSampleJob::kSource, "per_sample_pair_norms", kPairThreads, sizeof(PairShared)},
+              grid_for(call, samples), job);
+  redo_doubtful(call, gradients, job.norms, job.scales);
   for_each(call, PutNorms{{}, job.norms, nullptr, norms, accumulate}, samples);
 }
 
@@ -139,22 +178,33 @@ void rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool 
 }  // namespace
 
 // Costs are in multiply-adds of a product; the constants are what the other steps cost in those.
-bool prefers_grams(const Call& call, const Gradients& gradients) {
-  constexpr double kPassThroughMemory = 12, kTranspose = 12, kGather = 60, kGramEntry = 80;
+bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anyway) {
+  constexpr double kPassThroughMemory = 12, kInRegisters = 4, kTranspose = 12, kGather = 60,
+                   kGramEntry = 80;
   constexpr double kPairedFeature = 6;
   if (longest(gradients) > chunk_bytes(call) / longest(gradients)) return false;
   const double rows = gradients.rows, columns = gradients.columns;
-  double forming = kPassThroughMemory * rows * columns, grams = 0;
+  const double products = sums_anyway ? 0 : rows * columns;  // for each position
+  double forming =
+      (suits_fusing(call, gradients) ? kInRegisters : kPassThroughMemory) * rows * columns;
+  double grams = 0;
   for (size_t i = 0; i < gradients.terms.size(); ++i) {
     const Term& a = gradients.terms[i];
     if (a.kind == Kind::kElementwise || a.group_rows != gradients.rows) return false;
-    if (is_ragged(a.pieces)) {
-      const double depth = a.mean_depth();
-      return gradients.only(Kind::kProduct) && !a.right.windowed && 3 * depth <= kMostPaired &&
-             kPairedFeature * depth * (depth + 1) * (rows + columns + kGramEntry) <
-                 forming + depth * rows * columns;
+    const double depth = a.mean_depth();
+    if (gradients.terms.size() == 1 && suits_own_grams(call, a)) {
+      // The longer ones among ragged samples outweigh the shorter.
+      const double pairs = (is_ragged(a.pieces) ? 0.7 : 0.5) * depth * (depth + 6);
+      return (pairs + kTranspose * depth) * (rows + columns + 2 * kGramEntry) <
+             forming + depth * products;
     }
-    if (a.kind == Kind::kProduct) forming += a.positions() * rows * columns;
+    if (is_ragged(a.pieces)) {
+      return call.on_gpu() && gradients.only(Kind::kProduct) && !a.right.windowed &&
+             3 * depth <= kMostPaired &&
+             kPairedFeature * depth * (depth + 1) * (rows + columns + kGramEntry) <
+                 forming + depth * products;
+    }
+    if (a.kind == Kind::kProduct) forming += a.positions() * products;
     for (size_t j = 0; j <= i && grams < 1e30; ++j) {
       const Term& b = gradients.terms[j];
       const double left = a.kind == Kind::kProduct && b.kind == Kind::kProduct ? rows : 0;
@@ -177,8 +227,10 @@ void squared_norms(Call& call, const Gradients& gradients, double* norms, bool a
     token_norms(call, gradients, norms, accumulate);
   } else if (prefers_grams(call, gradients)) {
     const auto by_grams = gradients.is_double ? norms_by_grams<double> : norms_by_grams<float>;
-    (is_ragged(gradients.terms[0].pieces) ? norms_by_pairs : by_grams)(call, gradients, norms,
-                                                                       accumulate);
+    const bool by_pairs = call.on_gpu() && is_ragged(gradients.terms[0].pieces);
+    (by_pairs ? norms_by_pairs : by_grams)(call, gradients, norms, accumulate);
+  } else if (suits_fusing(call, gradients)) {
+    fuse(call, gradients, {norms, {}, {}, nullptr, accumulate});
   } else {
     const bool wide = gradients.is_double || !gradients.has_product();
     (wide ? norms_by_forming<double> : norms_by_forming<float>)(call, gradients, norms, accumulate,

@@ -13,6 +13,20 @@ bool is_double_output(int32_t dtype) {
   return dtype == GRADVAR_FLOAT64;
 }
 
+// `moments` and `norms` may be null.
+Outputs checked_outputs(const Gradients& gradients, const gradvar_moments* moments, i64 offset,
+                        double* norms) {
+  if (norms) checked_pointer(norms, "norms");
+  if (!moments) return {norms};
+  auto [parameters, state, groups] = reduce::checked_accumulator(moments);
+  GRADVAR_REQUIRE(
+      offset >= 0 && offset <= parameters - gradients.parameters(),
+      "offset %lld plus the terms' %lld parameters is outside moments->parameters, %lld", offset,
+      gradients.parameters(), parameters);
+  groups.parameter = offset;
+  return {norms, {state.count, state.mean + offset, advanced(state.deviations, offset)}, groups};
+}
+
 // A small parameter has too few tiles to share out, so it is summed in parts first. That also keeps
 // the float32 sums of very many samples short.
 template <class T>
@@ -80,17 +94,27 @@ gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offse
                                    const void* batch_sum, double* norms,
                                    const gradvar_context* context) {
   return run(context, [&](Call& call) {
-    auto [parameters, state, groups] = reduce::checked_accumulator(moments);
     const Gradients all = checked_gradients(call, terms, term_count);
-    GRADVAR_REQUIRE(
-        offset >= 0 && offset <= parameters - all.parameters(),
-        "offset %lld plus the terms' %lld parameters is outside moments->parameters, %lld",
-        i64{offset}, all.parameters(), parameters);
+    const Outputs outputs =
+        checked_outputs(all, checked_pointer(moments, "moments"), offset, norms);
     if (batch_sum) checked_pointer(batch_sum, "batch_sum", all.is_double ? 8 : 4);
-    if (norms) checked_pointer(norms, "norms");
-    if (all.samples == 0) return;
-    groups.parameter = offset;
-    add_moments(call, all, batch_sum, norms,
-                {state.count, state.mean + offset, advanced(state.deviations, offset)}, groups);
+    if (all.samples) add_statistics(call, all, outputs, batch_sum);
+  });
+}
+
+gradvar_status gradvar_fused_product(const gradvar_term* term, void* batch_sum, double* norms,
+                                     const gradvar_moments* moments, int64_t offset,
+                                     const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const Gradients all = checked_gradients(call, checked_pointer(term, "term"), 1);
+    GRADVAR_REQUIRE(all.only(Kind::kProduct),
+                    "term->kind is %d; only GRADVAR_DENSE and GRADVAR_CONV are products, so use "
+                    "gradvar_sum and gradvar_moments_add",
+                    term->kind);
+    const int item = all.is_double ? 8 : 4;
+    Outputs outputs = checked_outputs(all, moments, offset, norms);
+    outputs.sum = checked_pointer(batch_sum, "batch_sum", item);
+    if (all.samples == 0) return product::clear(call, batch_sum, all.parameters() * item);
+    add_statistics(call, all, outputs);
   });
 }

@@ -7,18 +7,23 @@ namespace gradvar::per_sample {
 
 constexpr u64 kNoKey = ~0ULL;  // padding, which sorts last
 
-// The first of the sorted keys whose upper half is at least `high`.
-GRADVAR_INLINE i64 first_from(const u64* keys, i64 count, i64 high) {
+// The first of the sorted keys that is at least `least`.
+GRADVAR_INLINE i64 first_key_from(const u64* keys, i64 count, u64 least) {
   i64 first = 0;
   for (i64 end = count; first < end;) {
     const i64 middle = (first + end) / 2;
-    if (static_cast<i64>(keys[middle] >> 32) < high) {
+    if (keys[middle] < least) {
       first = middle + 1;
     } else {
       end = middle;
     }
   }
   return first;
+}
+
+// The first whose upper half is at least `high`.
+GRADVAR_INLINE i64 first_from(const u64* keys, i64 count, i64 high) {
+  return first_key_from(keys, count, static_cast<u64>(high) << 32);
 }
 
 // One round of a bitonic sort. An item is a pair.

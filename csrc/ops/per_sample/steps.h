@@ -2,28 +2,47 @@
 #pragma once
 
 #include "ops/per_sample/terms.h"
+#include "ops/per_sample/token_jobs.h"
 #include "primitives/reduce/steps.h"
 
 namespace gradvar::per_sample {
 
 // Whether norms cost less from inner products of the factors than from forming the gradients.
-bool prefers_grams(const Call& call, const Gradients& gradients);
+// With `sums_anyway`, forming them would spare another product.
+bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anyway = false);
 
 void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
 
-// `state` and `groups` start at the gradients' first parameter. `batch_sum` and `norms` may be
-// null.
-void add_moments(Call& call, const Gradients& gradients, const void* batch_sum, double* norms,
-                 reduce::State state, reduce::Groups groups);
+// What is wanted of some gradients. Each array may be null, and starts at their first parameter.
+struct Outputs {
+  double* norms = nullptr;
+  reduce::State state = {};
+  reduce::Groups groups = {};
+  void* sum = nullptr;  // of one product, without its factor; float64 if the gradients are
+  bool adds_to_norms = false, adds_to_sum = false;  // the first excludes groups
+
+  Outputs from_sample(i64 first) const;
+  Outputs from_band(product::Band band, bool is_double) const;
+};
+
+// All of them. `batch_sum` is null, or a sum like that of Outputs which the caller has already.
+void add_statistics(Call& call, const Gradients& gradients, const Outputs& outputs,
+                    const void* batch_sum = nullptr);
+
+// The same from one product, with no gradient in memory.
+bool suits_fusing(const Call& call, const Gradients& gradients);
+void fuse(Call& call, const Gradients& gradients, const Outputs& outputs);
 
 // Room for `count` keys and the padding that `sort_keys` needs after them.
 i64 sortable_count(const Call& call, i64 count);
 void sort_keys(Call& call, u64* keys, i64 count);
 product::Pieces sorted_pieces(Call& call, const View& ids, i64 pieces, i64 samples);
 
+// Of a lookup over `samples`, in workspace that stays reserved.
+Tokens sorted_tokens(Call& call, const Term& term, i64 samples);
+
 // Norms and moments of one embedding.
 void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
-void add_token_moments(Call& call, const Gradients& gradients, reduce::State state,
-                       reduce::Groups groups);
+void add_token_statistics(Call& call, const Gradients& gradients, const Outputs& outputs);
 
 }  // namespace gradvar::per_sample

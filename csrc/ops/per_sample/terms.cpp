@@ -307,8 +307,7 @@ template <class T>
 void form_into(Call& call, const Gradients& gradients, product::Target target) {
   for (const Term& term : gradients.terms) {
     if (term.kind == Kind::kProduct) {
-      product::run<T>(call, product::Product{term.left, term.right, term.factor, term.group_rows,
-                                             target, false, term.pieces});
+      product::run<T>(call, term.product(target));
     } else if (term.kind == Kind::kElementwise) {
       product::run<T>(
           call, product::Elementwise{term.left, term.right, term.factor, target, 1, term.pieces});

@@ -22,6 +22,9 @@ struct Term {
   i64 positions() const { return left.positions.length; }  // of one piece
   double mean_depth() const { return pieces.per_sample * positions(); }
   product::Lookup lookup() const { return {left, right, factor, rows, skipped_row, pieces}; }
+  product::Product product(const product::Target& target) const {
+    return {left, right, factor, group_rows, target, false, pieces};
+  }
 };
 
 struct Gradients {

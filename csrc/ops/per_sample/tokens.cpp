@@ -16,16 +16,6 @@ i64 samples_per_round(const Call& call, const Gradients& gradients) {
                                 : std::max(1LL, chunk_bytes(call) / 16 / term.positions());
 }
 
-Tokens sorted_tokens(Call& call, const Gradients& gradients) {
-  const Term& term = gradients.terms[0];
-  const i64 pieces = is_ragged(term.pieces) ? term.pieces.ragged_count : gradients.samples;
-  const i64 count = pieces * term.positions(), padded = sortable_count(call, count);
-  const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded)};
-  for_each(call, MakeKeys{{}, tokens}, padded);
-  sort_keys(call, tokens.keys, padded);
-  return tokens;
-}
-
 void norms_of(Call& call, const Tokens& tokens, i64 samples, double* norms, bool accumulate) {
   const Call::Scope scope(call);
   const RunNorms job{{}, tokens, call.reserve<double>(tokens.count)};
@@ -51,23 +41,34 @@ void norms_of(Call& call, const Tokens& tokens, i64 samples, double* norms, bool
 
 }  // namespace
 
+Tokens sorted_tokens(Call& call, const Term& term, i64 samples) {
+  const i64 pieces = is_ragged(term.pieces) ? term.pieces.ragged_count : samples;
+  const i64 count = pieces * term.positions(), padded = sortable_count(call, count);
+  const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded)};
+  for_each(call, MakeKeys{{}, tokens}, padded);
+  sort_keys(call, tokens.keys, padded);
+  return tokens;
+}
+
 void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   for_slices(gradients, samples_per_round(call, gradients), [&](const Gradients& slice, i64 first) {
     const Call::Scope scope(call);
-    norms_of(call, sorted_tokens(call, slice), slice.samples, advanced(norms, first), accumulate);
+    norms_of(call, sorted_tokens(call, slice.terms[0], slice.samples), slice.samples,
+             advanced(norms, first), accumulate);
   });
 }
 
-void add_token_moments(Call& call, const Gradients& gradients, reduce::State state,
-                       reduce::Groups groups) {
-  for_slices(gradients, samples_per_round(call, gradients), [&](const Gradients& slice, i64) {
+void add_token_statistics(Call& call, const Gradients& gradients, const Outputs& outputs) {
+  for_slices(gradients, samples_per_round(call, gradients), [&](const Gradients& slice, i64 first) {
     const Call::Scope scope(call);
-    const Tokens tokens = sorted_tokens(call, slice);
-    for_each_row(call, MergeRuns{{}, tokens, slice.samples, state}, slice.rows, slice.columns,
+    const Outputs own = outputs.from_sample(first);
+    const reduce::Groups& groups = own.groups;
+    const Tokens tokens = sorted_tokens(call, slice.terms[0], slice.samples);
+    for_each_row(call, MergeRuns{{}, tokens, slice.samples, own.state}, slice.rows, slice.columns,
                  GRADVAR_DISPATCH(merge_table_rows));
+    double* norms = own.norms ? own.norms : call.reserve<double>(slice.samples);
+    if (own.norms || groups.sums) norms_of(call, tokens, slice.samples, norms, false);
     if (groups.sums) {
-      double* norms = call.reserve<double>(slice.samples);
-      norms_of(call, tokens, slice.samples, norms, false);
       reduce::add_energies(call, norms, slice.samples, groups);
       GroupTokens job{{}, tokens.lookup, slice.samples, 1, groups};
       if (call.on_gpu()) {
@@ -78,8 +79,6 @@ void add_token_moments(Call& call, const Gradients& gradients, reduce::State sta
                  GRADVAR_DISPATCH(add_to_groups));
       }
     }
-    state.count += slice.samples;
-    groups.sample += slice.samples;
   });
 }
 

@@ -39,7 +39,8 @@ bool is_in_place(const Gradients& gradients) {
 
 i64 band_rows(const Gradients& gradients, i64 elements) {
   const i64 fitting = std::clamp(elements / gradients.columns, 1LL, gradients.rows);
-  return ceil_div(gradients.rows, ceil_div(gradients.rows, fitting));
+  const i64 even = ceil_div(gradients.rows, ceil_div(gradients.rows, fitting));
+  return even < 256 ? even : std::min(gradients.rows, round_up(even, 64));  // whole register tiles
 }
 
 template <class T>

@@ -6,6 +6,7 @@
 #include "ops/targets/steps.h"
 #include "primitives/product/steps.h"
 #include "runtime/each.h"
+#include "runtime/share.h"
 
 namespace gradvar::targets {
 namespace {
@@ -74,18 +75,17 @@ class GradientTile {
   bool filled_ = false;
 };
 
-}  // namespace
+// Some strips of the lower triangle, each `height` rows high. Tiles start at multiples of kGroups.
+struct Strips {
+  i64 height, width;  // of a tile
+  i64 first, step;    // in strips, from the longest up
+};
 
-// Goes through the lower triangle in strips of rows. Tiles start at multiples of kGroups.
 template <class T>
-void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, const Tally& tally,
-                  double* diagonal) {
+void add_strips(Call& call, const std::vector<const Gradients*>& parameters, const Tally& tally,
+                Strips strips, double* diagonal) {
   const Call::Scope scope(call);
-  const i64 samples = tally.centred.count;
-  const i64 strip =
-      call.on_gpu() ? round_up(std::min(16 * call.multiprocessors(), 2048), kGroups) : 6 * kGroups;
-  const i64 height = std::min(strip, round_up(samples, kGroups));
-  const i64 width = std::min((call.on_gpu() ? 2 : 4) * strip, round_up(samples, kGroups));
+  const i64 samples = tally.centred.count, height = strips.height, width = strips.width;
   const Gram<T> gram(call, height * width);
   GradientTile<T> tile(call, height * width, gram);
   double* row_sums = call.reserve<double>(height * kGroups);
@@ -104,15 +104,51 @@ void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, c
         ? for_each(call, job, rows.count * kGroups)
         : for_rows(call, job, rows.count, columns.count, GRADVAR_DISPATCH(fold_pair_rows<T>));
   };
-  for (i64 row = 0; row < samples; row += height) {
-    const Span rows{row, std::min(height, samples - row)};
-    for (i64 column = 0; column < row; column += width) {
-      add_tile(rows, {column, std::min(width, row - column)});
+  for (i64 strip = ceil_div(samples, height) - 1 - strips.first; strip >= 0; strip -= strips.step) {
+    const Span rows{strip * height, std::min(height, samples - strip * height)};
+    for (i64 column = 0; column < rows.first; column += width) {
+      add_tile(rows, {column, std::min(width, rows.first - column)});
     }
     add_tile(rows, rows);
   }
   for_each(call, FoldRows{{}, row_sums, height, tally.groups, tally.products},
            tally.groups * tally.groups);
+}
+
+}  // namespace
+
+template <class T>
+void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, const Tally& tally,
+                  double* diagonal) {
+  const i64 samples = tally.centred.count, padded = round_up(samples, kGroups);
+  // Small tiles stay in a thread's cache from one step to the next, but gradients that must be
+  // formed would be formed more often.
+  constexpr i64 kHeight = 3 * kGroups, kWidth = 4 * kGroups, kLeastTasks = 8, kMostTasks = 256;
+  const bool is_formed = std::any_of(parameters.begin(), parameters.end(), [](const Gradients* g) {
+    return !g->rank_one() && !is_in_place(*g);
+  });
+  const i64 tasks = std::min(ceil_div(samples, kHeight), kMostTasks);
+  if (call.on_gpu() || is_formed || tasks < kLeastTasks) {
+    const i64 strip = call.on_gpu() ? round_up(std::min(16 * call.multiprocessors(), 2048), kGroups)
+                                    : 6 * kGroups;
+    const i64 width = std::min((call.on_gpu() ? 2 : 4) * strip, padded);
+    return add_strips<T>(call, parameters, tally, {std::min(strip, padded), width, 0, 1}, diagonal);
+  }
+  const Call::Scope scope(call);
+  constexpr i64 kEntries = kGroups * kGroups;
+  double* products = call.reserve<double>(tasks * kEntries);
+  product::clear(call, products, tasks * kEntries * sizeof(double));
+  share_out(call, tasks, [&](Call& single, i64 task) {
+    const Tally own{tally.centred, kGroups, per_sample::advanced(products, task * kEntries)};
+    add_strips<T>(single, parameters, own, {kHeight, kWidth, task, tasks}, diagonal);
+  });
+  product::run<double>(
+      call,
+      product::Elementwise{dense_rows(products, kEntries),
+                           {},
+                           1,
+                           {tasks, 1, nullptr, {0, kEntries, 1}, tally.products, true, nullptr},
+                           1});
 }
 
 template void add_by_pairs<float>(Call&, const std::vector<const Gradients*>&, const Tally&,

@@ -7,10 +7,17 @@
 namespace gradvar {
 namespace product {
 
-// The blocks of a product's two factors stay in L2 together.
-constexpr i64 kBlockRows = 192, kBlockColumns = 512, kBlockDepth = 128;
-constexpr i64 kSlack = 16;  // read_block writes whole vectors, in both directions
-constexpr i64 kProductScratch = (kBlockDepth + kSlack) * (kBlockRows + kBlockColumns + 2 * kSlack);
+// The blocks of a product's two factors stay in L2 together, beside the next ones.
+constexpr i64 kBlockRows = 192, kTileRowBytes = 1024, kBlockDepth = 128;
+constexpr i64 kLargestMirrored = 512;  // a symmetric product up to this size is one tile
+constexpr i64 kSlack = 16;             // read_block writes whole vectors, in both directions
+
+// A list of the next block's cache lines.
+constexpr i64 kMostAhead = 8192, kAheadScratch = 2 * (kMostAhead + kBlockDepth);
+
+GRADVAR_INLINE i64 packed_scratch(const Tiling& tiling) {
+  return kAheadScratch + (kBlockDepth + kSlack) * (tiling.rows + tiling.columns + 5 * kSlack);
+}
 
 // A convolution goes through its output in boxes of adjacent positions.
 constexpr i64 kConvRows = 64, kConvColumns = 768, kConvDepth = 256;
@@ -24,7 +31,11 @@ GRADVAR_INLINE i64 input_volume(const Boxes& boxes) {
   return boxes.input[0] * boxes.input[1] * boxes.input[2];
 }
 
-constexpr i64 kConvFixedScratch = (kConvDepth + kConvColumns + 2 * kSlack) * kConvRows;
+GRADVAR_INLINE i64 window_scratch(const Boxes& boxes) {
+  return (kConvDepth + kSlack) * kConvRows + (boxes.channels + 1) * input_volume(boxes);
+}
+
+constexpr i64 kConvTile = (kConvColumns + kSlack) * kConvRows;
 
 constexpr i64 kRunWidth = 1024;  // columns per task of the elementwise and scatter kernels
 

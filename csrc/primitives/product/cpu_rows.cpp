@@ -18,6 +18,68 @@ GRADVAR_INLINE void read_summands(const View& left, const View& right, i64 sampl
   for (i64 i = 0; i < run.count; ++i) to[i] *= factors[i];
 }
 
+// sums += weight * the sum over `Rows` positions of left * right, for adjacent features of one
+// dtype.
+template <class In, bool HasRight, int Rows>
+GRADVAR_INLINE void add_positions(const Elementwise& job, i64 piece, i64 position, Range run,
+                                  double weight, double* sums) {
+  const char *left[Rows], *right[Rows] = {};
+  GRADVAR_UNROLL for (int r = 0; r < Rows; ++r) {
+    left[r] = address_of(job.left, piece, position + r, run.first);
+    if (HasRight) right[r] = address_of(job.right, piece, position + r, run.first);
+  }
+  const auto add = [&](i64 i, auto read) __attribute__((always_inline)) {
+    decltype(read(left[0])) total{};
+    GRADVAR_UNROLL for (int r = 0; r < Rows; ++r) {
+      const auto value = read(left[r] + i * sizeof(In));
+      if constexpr (HasRight) {
+        total += value * read(right[r] + i * sizeof(In));
+      } else {
+        total += value;
+      }
+    }
+    store(sums + i, load_as<decltype(total)>(sums + i) + weight * total);
+  };
+  i64 i = 0;
+  for (; i + kLanes<double> <= run.count; i += kLanes<double>)
+    add(i, [](const char* from) { return load_converted<double, In>(from); });
+  for (; i < run.count; ++i)
+    add(i, [](const char* from) -> double { return value_of(raw_at<In>(from)); });
+}
+
+template <class In, bool HasRight>
+void add_piece(const Elementwise& job, i64 piece, Range run, double weight, double* sums) {
+  constexpr int kAtOnce = 4;
+  const i64 length = job.left.positions.length;
+  i64 position = 0;
+  for (; position + kAtOnce <= length; position += kAtOnce)
+    add_positions<In, HasRight, kAtOnce>(job, piece, position, run, weight, sums);
+  for (; position < length; ++position)
+    add_positions<In, HasRight, 1>(job, piece, position, run, weight, sums);
+}
+
+// Whether the factors can be read in place, side by side along these axes.
+GRADVAR_INLINE bool is_in_place(const Elementwise& job, Axes View::* axes) {
+  return is_contiguous(job.left, job.left.*axes) &&
+         (!job.right.data ||
+          (job.right.dtype == job.left.dtype && is_contiguous(job.right, job.right.*axes)));
+}
+
+// The sum of adjacent elements, which is a convolution's bias.
+template <class In>
+GRADVAR_INLINE double sum_of_run(const char* from, i64 count) {
+  constexpr int kWidth = kLanes<double>;
+  Vector<double> even{}, odd{};
+  i64 i = 0;
+  for (; i + 2 * kWidth <= count; i += 2 * kWidth) {
+    even += load_converted<double, In>(from + i * sizeof(In));
+    odd += load_converted<double, In>(from + (i + kWidth) * sizeof(In));
+  }
+  double total = sum(even + odd);
+  for (; i < count; ++i) total += value_of(raw_at<In>(from + i * sizeof(In)));
+  return total;
+}
+
 }  // namespace
 
 template <class T>
@@ -37,6 +99,21 @@ void elementwise_run(const Elementwise& job, i64 output, i64 first, i64 count) {
   alignas(64) double sums[kRunWidth], summands[kRunWidth + kSlack];
   clear(sums, count);
   for_pieces(job.pieces, target, output, [&](i64 piece, double weight) {
+    if (runs_along_features(job.left) && is_in_place(job, &View::features)) {
+      return with_storage(job.left.dtype, [&](auto storage) {
+        using In = decltype(storage);
+        (job.right.data ? add_piece<In, true> : add_piece<In, false>)(job, piece, features, weight,
+                                                                      sums);
+      });
+    }
+    if (!runs_along_features(job.left) && !job.right.data && is_in_place(job, &View::positions)) {
+      return with_storage(job.left.dtype, [&](auto storage) {
+        for (i64 i = 0; i < count; ++i) {
+          const char* from = address_of(job.left, piece, 0, features.first + i);
+          sums[i] += weight * sum_of_run<decltype(storage)>(from, length);
+        }
+      });
+    }
     if (runs_along_features(job.left)) {
       for (i64 position = 0; position < length; ++position) {
         read_summands(job.left, job.right, piece, position, features, summands);

@@ -31,30 +31,31 @@ GRADVAR_DEVICE void put_packet(T* to, Packet<T> values, i64 count, bool accumula
 }
 
 // The next kLocated summands of a tile's sum. Finding one takes divisions, so all threads join in.
-template <class T>
-GRADVAR_DEVICE void locate_positions(ProductShared<T>& shared, const Product& job) {
+template <class T, int Side>
+GRADVAR_DEVICE void locate_positions(ProductShared<T, Side>& shared, const Product& job,
+                                     const Target& target, double factor) {
   static_assert(kThreads == 2 * kLocated);
   const int side = threadIdx.x / kLocated, k = threadIdx.x % kLocated;
   const View& view = side ? job.right : job.left;
   const i64 length = job.left.positions.length;
   Cursor at = shared.cursors[threadIdx.x];
-  if (!settle(at, job.pieces, job.target, length)) return;
+  if (!settle(at, job.pieces, target, length)) return;
   shared.cursors[threadIdx.x] = {at.sample, at.position + kLocated};
-  const Spot spot = spot_of(at, job.pieces, job.target, length);
+  const Spot spot = spot_of(at, job.pieces, target, length);
   Place place = place_of(view, view.positions, spot.position);
   place.offset += spot.piece * view.sample_stride;
   shared.positions[side][k] = place;
-  if (side == 0) shared.weights[k] = static_cast<T>(job.factor * spot.weight);
+  if (side == 0) shared.weights[k] = static_cast<T>(factor * spot.weight);
 }
 
 // A thread loads runs of `Size` elements, all before it stores one. Runs and adjacent threads take
 // the direction that is adjacent in memory. A convolution's patches are read in place, so no im2col
 // buffer exists.
-template <class In, int Size, bool AlongFeatures, bool Windowed, class T>
-GRADVAR_DEVICE void load_runs(ProductShared<T>& shared, const View& view, int side, int first,
+template <class In, int Size, bool AlongFeatures, bool Windowed, class T, int Side>
+GRADVAR_DEVICE void load_runs(ProductShared<T, Side>& shared, const View& view, int side, int first,
                               int depth, int features) {
-  constexpr int kRunsPerLine = (AlongFeatures ? kSide<T> : kSlab) / Size;
-  constexpr int kLines = kThreads / kRunsPerLine, kRuns = kSlab * kSide<T> / (kThreads * Size);
+  constexpr int kRunsPerLine = (AlongFeatures ? Side : kSlab) / Size;
+  constexpr int kLines = kThreads / kRunsPerLine, kRuns = kSlab * Side / (kThreads * Size);
   const int along = threadIdx.x % kRunsPerLine * Size, line = threadIdx.x / kRunsPerLine;
   const Place *positions = shared.positions[side] + first, *columns = shared.features[side];
   const Place own = (AlongFeatures ? columns : positions)[along];
@@ -89,13 +90,12 @@ GRADVAR_DEVICE void load_runs(ProductShared<T>& shared, const View& view, int si
   }
 }
 
-template <class T>
-GRADVAR_DEVICE void load_slab(ProductShared<T>& shared, const ProductParameters& parameters,
+template <class T, int Side>
+GRADVAR_DEVICE void load_slab(ProductShared<T, Side>& shared, const Product& job, Loading loading,
                               int side, int first, int depth) {
   constexpr int kRun = Packet<T>::kSize;
-  const View& view = side ? parameters.job.right : parameters.job.left;
+  const View& view = side ? job.right : job.left;
   const int features = static_cast<int>(side ? shared.tile.columns : shared.tile.rows);
-  const Loading loading = parameters.loadings[side];
   with_storage(view.dtype, [&](auto type) {
     using In = decltype(type);
     if (loading == Loading::kRunsOfFeatures) {
@@ -114,60 +114,89 @@ GRADVAR_DEVICE void load_slab(ProductShared<T>& shared, const ProductParameters&
   });
 }
 
+// A thread's entries of a tile: runs of 16 bytes in each direction, which lie 16 runs apart.
+template <class T, int Side>
+struct Entries {
+  static constexpr int kRun = Packet<T>::kSize, kCount = Side / 16;
+  T at[kCount][kCount];
+
+  GRADVAR_DEVICE int row(int r) { return (r / kRun * 16 + threadIdx.x / 16) * kRun + r % kRun; }
+  GRADVAR_DEVICE int column(int c) { return (c / kRun * 16 + threadIdx.x % 16) * kRun + c % kRun; }
+};
+
+template <class T, int Side>
+GRADVAR_DEVICE void start_tile(ProductShared<T, Side>& shared, const Product& job,
+                               const Tile& tile) {
+  const int thread = threadIdx.x;
+  if (thread == 0) shared.tile = tile;
+  if (thread < Side) {
+    shared.features[0][thread] = place_of(job.left, job.left.features, tile.first_row + thread);
+    shared.features[1][thread] =
+        place_of(job.right, job.right.features, tile.first_feature + thread);
+  }
+}
+
+// The tile of one output of `target`, times `factor`. It is zero past the tile's edges, unless a
+// factor is not finite. The block must have met at a barrier since the last call.
+template <class T, int Side>
+GRADVAR_DEVICE Entries<T, Side> multiply(ProductShared<T, Side>& shared, const Product& job,
+                                         const Loading (&loadings)[2], const Target& target,
+                                         i64 output, double factor) {
+  using Own = Entries<T, Side>;
+  constexpr int kRun = Own::kRun, kCount = Own::kCount;
+  if (threadIdx.x == 0) {
+    shared.depth = pieces_of(job.pieces, target, output) * job.left.positions.length;
+  }
+  shared.cursors[threadIdx.x] = {output, threadIdx.x % kLocated};
+  __syncthreads();  // the tile and the depth are written
+
+  Own sums = {};
+  for (i64 start = 0; start < shared.depth; start += kSlab) {
+    const int first = static_cast<int>(start) & (kLocated - 1);
+    if (first == 0) locate_positions(shared, job, target, factor);
+    __syncthreads();  // the places are written, and the previous slabs are used up
+    const int slab = static_cast<int>(lesser<i64>(kSlab, shared.depth - start));
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) load_slab(shared, job, loadings[side], side, first, slab);
+    __syncthreads();  // the slabs are loaded
+#pragma unroll 4
+    for (int k = 0; k < slab; ++k) {
+      T left[kCount / kRun][kRun], right[kCount / kRun][kRun];
+#pragma unroll
+      for (int run = 0; run < kCount / kRun; ++run) {
+        load_packets(left[run], &shared.slabs[0][k][Own::row(run * kRun)]);
+        load_packets(right[run], &shared.slabs[1][k][Own::column(run * kRun)]);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount * kCount; ++i) {
+        const int r = i / kCount, c = i % kCount;
+        sums.at[r][c] += left[r / kRun][r % kRun] * right[c / kRun][c % kRun];
+      }
+    }
+  }
+  return sums;
+}
+
 template <class T>
 GRADVAR_DEVICE void product(const ProductParameters& parameters) {
-  constexpr int kRun = Packet<T>::kSize, kHalf = kSide<T> / 2;
+  using Own = Entries<T, kSide<T>>;
+  constexpr int kRun = Own::kRun;
   auto& shared = GRADVAR_SHARED(ProductShared<T>);
   const Product& job = parameters.job;
   const Target& target = job.target;
   const Tile tile = tile_at(job, parameters.tiling, blockIdx.x);
   if (!holds(target.condition) || tile.rows <= 0) return;
-  const int thread = threadIdx.x, my_row = thread / 16 * kRun, my_column = thread % 16 * kRun;
-  if (thread == 0) {
-    shared.tile = tile;
-    shared.depth = pieces_of(job.pieces, target, tile.output) * job.left.positions.length;
-  }
-  shared.cursors[thread] = {tile.output, thread % kLocated};
-  if (thread < kSide<T>) {
-    shared.features[0][thread] = place_of(job.left, job.left.features, tile.first_row + thread);
-    shared.features[1][thread] =
-        place_of(job.right, job.right.features, tile.first_feature + thread);
-  }
-  __syncthreads();  // the tile is written
-
-  T sums[2 * kRun][2 * kRun] = {};
-  for (i64 start = 0; start < shared.depth; start += kSlab) {
-    const int first = static_cast<int>(start) & (kLocated - 1);
-    if (first == 0) locate_positions(shared, job);
-    __syncthreads();  // the places are written, and the previous slabs are used up
-    const int slab = static_cast<int>(lesser<i64>(kSlab, shared.depth - start));
-#pragma unroll 1
-    for (int side = 0; side < 2; ++side) load_slab(shared, parameters, side, first, slab);
-    __syncthreads();  // the slabs are loaded
-#pragma unroll 4
-    for (int k = 0; k < slab; ++k) {
-      T left[2][kRun], right[2][kRun];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        load_packets(left[half], &shared.slabs[0][k][my_row + half * kHalf]);
-        load_packets(right[half], &shared.slabs[1][k][my_column + half * kHalf]);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kRun * kRun; ++i) {
-        const int r = i / (2 * kRun), c = i % (2 * kRun);
-        sums[r][c] += left[r / kRun][r % kRun] * right[c / kRun][c % kRun];
-      }
-    }
-  }
+  start_tile(shared, job, tile);
+  const Own sums = multiply(shared, job, parameters.loadings, target, tile.output, job.factor);
 
   T* corner = corner_of<T>(target, shared.tile);
 #pragma unroll
   for (int i = 0; i < 4 * kRun; ++i) {
     const int r = i / 2, half = i % 2;
-    const int row = my_row + r / kRun * kHalf + r % kRun, column = my_column + half * kHalf;
+    const int row = Own::row(r), column = Own::column(half * kRun);
     Packet<T> values;
 #pragma unroll
-    for (int c = 0; c < kRun; ++c) values.at[c] = sums[r][half * kRun + c];
+    for (int c = 0; c < kRun; ++c) values.at[c] = sums.at[r][half * kRun + c];
     if (row < shared.tile.rows && column < shared.tile.columns) {
       put_packet(corner + row * target.band.columns + column, values, shared.tile.columns - column,
                  target.accumulate);

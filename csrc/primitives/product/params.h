@@ -90,6 +90,12 @@ struct Product {
   Pieces pieces = {};
 };
 
+// Whether each output is a single outer product.
+GRADVAR_INLINE bool is_outer(const Product& job) {
+  return job.left.positions.length == 1 && job.target.outputs == job.target.samples &&
+         !job.left.windowed && !is_ragged(job.pieces);
+}
+
 // gradient[c] = factor * the sum over positions of left[c] * right[c]; a null right is all ones.
 struct Elementwise {
   View left, right;
@@ -233,10 +239,10 @@ struct ProductParameters {
   Loading loadings[2];
 };
 
-template <class T>
+template <class T, int Side = kSide<T>>
 struct ProductShared {
-  alignas(16) T slabs[2][kSlab][kSide<T> + 16 / sizeof(T)];  // of the left and the right factor
-  Place features[2][kSide<T>];
+  alignas(16) T slabs[2][kSlab][Side + 16 / sizeof(T)];  // of the left and the right factor
+  Place features[2][Side];
   Place positions[2][kLocated];
   T weights[kLocated];
   // Kept here through the main loop, which has no register to spare.

@@ -1,10 +1,8 @@
 #include "primitives/product/steps.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "cuda/alignment.h"
-#include "primitives/product/cpu.h"
 #include "primitives/product/jobs.h"
 #include "runtime/each.h"
 
@@ -17,7 +15,7 @@ Kernel kernel(const std::string& stem, size_t shared_bytes) {
 }
 
 // Small jobs stay on one thread: waking the others costs more than this many operations.
-Team team_for(const Call& call, i64 tasks, double operations) {
+Team team_of(const Call& call, i64 tasks, double operations) {
   return call.team(operations < 3e4 ? 1 : tasks);
 }
 
@@ -48,21 +46,16 @@ std::optional<Boxes> boxes_of(const Product& job, i64 tile_columns) {
 template <class T>
 void run_on_cpu(Call& call, const Product& job) {
   const Call::Scope scope(call);
-  const Target& target = job.target;
-  const i64 rows = std::min(target.band.rows, job.group_rows), columns = target.band.columns;
-  const i64 conv_columns = even_part(columns, kConvColumns, 48);
-  const std::optional<Boxes> boxes = boxes_of(job, conv_columns);
-  Tiling tiling = boxes ? tiling_of(job, kConvRows, conv_columns)
-                        : tiling_of(job, even_part(rows, kBlockRows, 48),
-                                    even_part(columns, kBlockColumns, 64));
-  if (job.symmetric && columns <= kBlockColumns) tiling = tiling_of(job, columns, columns);
-  const i64 tiles = tile_count(job, tiling);
-  const double vectors = job.pieces.per_sample * target.samples * job.left.positions.length *
-                         target.band.rows * ceil_div(columns, 16);
-  const Team team = team_for(call, tiles, vectors);
-  const auto scratch = call.reserve_per_thread<T>(
-      team, boxes ? kConvFixedScratch + boxes->channels * input_volume(*boxes) : kProductScratch);
-  if (!call.ready() || !holds(target.condition)) return;
+  // With few rows or little depth the work is moving memory, which is quickest in long runs.
+  const bool is_light = job.target.band.rows <= 48 || is_outer(job);
+  // A plain product's bits do not depend on its tiles, so a single thread may keep them large.
+  const CpuPlan plan = plan_for_cpu(job, (is_light ? 4 : 2) * kTileRowBytes / sizeof(T),
+                                    call.team(kEnoughTasks).threads == 1 ? kEnoughTasks : 1);
+  const i64 tiles = tile_count(job, plan.tiling);
+  const Team team = team_for(call, job, tiles);
+  const auto scratch =
+      call.reserve_per_thread<T>(team, plan.scratch + (plan.boxes ? 2 * kConvTile : 0));
+  if (!call.ready() || !holds(job.target.condition)) return;
   const auto product = GRADVAR_DISPATCH(product_tile<T>);
   const auto convolution = GRADVAR_DISPATCH(convolution_tile<T>);
   // Runs of adjacent tiles keep two threads from faulting in the same huge page of the output.
@@ -70,10 +63,10 @@ void run_on_cpu(Call& call, const Product& job) {
   parallel_for(team, ceil_div(tiles, run), [&](i64 task, const Worker& worker) {
     for (i64 index = task * run; index < std::min(tiles, (task + 1) * run) && keep_going(worker, 0);
          ++index) {
-      const Tile tile = tile_at(job, tiling, index);
+      const Tile tile = tile_at(job, plan.tiling, index);
       if (tile.rows <= 0) continue;
-      boxes ? convolution(job, tile, *boxes, own(scratch, worker))
-            : product(job, tile, own(scratch, worker));
+      plan.boxes ? convolution(job, tile, *plan.boxes, own(scratch, worker))
+                 : product(job, tile, own(scratch, worker));
     }
   });
 }
@@ -91,23 +84,56 @@ i64 width_of(const Target& target) { return target.band.rows * target.band.colum
 
 }  // namespace
 
+CpuPlan plan_for_cpu(const Product& job, i64 most_columns, i64 parts) {
+  const i64 rows = std::min(job.target.band.rows, job.group_rows);
+  const i64 columns = job.target.band.columns;
+  const auto is_enough = [&](const Tiling& tiling) {
+    return parts * tile_count(job, tiling) >= kEnoughTasks;
+  };
+  if (boxes_of(job, even_part(columns, kConvColumns, 6))) {
+    Tiling tiling;
+    for (const i64 width : {kConvColumns, kConvColumns / 2, kConvColumns / 4}) {
+      tiling = tiling_of(job, std::min(rows, kConvRows), even_part(columns, width, 6));
+      if (is_enough(tiling)) break;
+    }
+    const Boxes boxes = *boxes_of(job, tiling.columns);
+    return {tiling, boxes, window_scratch(boxes)};
+  }
+  const auto cut = [&](i64 height, i64 width) {
+    return tiling_of(job, even_part(rows, height, 6), even_part(columns, width, 64));
+  };
+  Tiling tiling = cut(kBlockRows, most_columns);
+  if (!is_enough(tiling)) tiling = cut(kBlockRows, std::min(most_columns, 256LL));
+  if (!is_enough(tiling)) tiling = cut(kBlockRows / 2, std::min(most_columns, 256LL));
+  if (!is_enough(tiling)) tiling = cut(kBlockRows / 2, 128);
+  if (job.symmetric && columns <= kLargestMirrored) tiling = tiling_of(job, columns, columns);
+  return {tiling, {}, packed_scratch(tiling)};
+}
+
+Team team_for(const Call& call, const Product& job, i64 tasks) {
+  const Target& target = job.target;
+  return team_of(call, tasks,
+                 job.pieces.per_sample * target.samples * job.left.positions.length *
+                     target.band.rows * ceil_div(target.band.columns, 16));
+}
+
+void choose_loadings(const Product& job, int run, Loading (&loadings)[2]) {
+  // A run of features must not cross the edge of a band or a group.
+  const Band& band = job.target.band;
+  const bool whole_rows =
+      band.first_row % run == 0 && band.rows % run == 0 && job.group_rows % run == 0;
+  loadings[0] = loading_of(job.left, run, whole_rows);
+  loadings[1] = loading_of(job.right, run, band.columns % run == 0);
+}
+
 template <class T>
 void run(Call& call, const Product& job) {
   if (!call.on_gpu()) return run_on_cpu<T>(call, job);
   const Tiling tiling = tiling_of(job, kSide<T>, kSide<T>);
-  const bool single = job.left.positions.length == 1 && job.target.outputs == job.target.samples &&
-                      !job.left.windowed && !is_ragged(job.pieces);
-  // A run of features must not cross the edge of a band or a group.
-  constexpr int kRun = 16 / sizeof(T);
-  const Band& band = job.target.band;
-  const bool whole_rows =
-      band.first_row % kRun == 0 && band.rows % kRun == 0 && job.group_rows % kRun == 0;
-  const ProductParameters parameters{job,
-                                     tiling,
-                                     {loading_of(job.left, kRun, whole_rows),
-                                      loading_of(job.right, kRun, band.columns % kRun == 0)}};
-  call.launch(single ? kernel<T>("product_outer", sizeof(OuterShared<T>))
-                     : kernel<T>("product_matrix", sizeof(ProductShared<T>)),
+  ProductParameters parameters{job, tiling, {}};
+  choose_loadings(job, 16 / sizeof(T), parameters.loadings);
+  call.launch(is_outer(job) ? kernel<T>("product_outer", sizeof(OuterShared<T>))
+                            : kernel<T>("product_matrix", sizeof(ProductShared<T>)),
               tile_count(job, tiling), parameters);
 }
 
@@ -132,7 +158,7 @@ void run(Call& call, Elementwise job) {
   if (!holds(target.condition)) return;
   const auto run_of = GRADVAR_DISPATCH(elementwise_run<T>);
   const i64 runs = ceil_div(width, kRunWidth), items = target.outputs * runs;
-  const i64 per_task = ceil_div(1 << 16, std::min(width, kRunWidth) * depth + 64);
+  const i64 per_task = ceil_div(1 << 15, std::min(width, kRunWidth) * depth + 64);
   const i64 tasks = ceil_div(items, per_task);
   parallel_for(call.team(tasks), tasks, [&](i64 task, const Worker&) {
     for (i64 item = task * per_task; item < std::min(items, (task + 1) * per_task); ++item) {
@@ -161,7 +187,7 @@ void run(Call& call, Scatter job) {
   const auto scatter = GRADVAR_DISPATCH(scatter_part<T>);
   const double elements = job.lookup.pieces.per_sample * target.samples *
                           job.lookup.rows.positions.length * target.band.columns;
-  parallel_for(team_for(call, tasks, elements), tasks,
+  parallel_for(team_of(call, tasks, elements), tasks,
                [&](i64 task, const Worker&) { scatter(job, task / job.parts, task % job.parts); });
 }
 

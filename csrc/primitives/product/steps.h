@@ -2,7 +2,9 @@
 // the products.
 #pragma once
 
-#include "primitives/product/params.h"
+#include <optional>
+
+#include "primitives/product/cpu.h"
 #include "runtime/call.h"
 
 namespace gradvar::product {
@@ -13,6 +15,24 @@ template <class T>
 void run(Call& call, Elementwise job);
 template <class T>
 void run(Call& call, Scatter job);
+
+// ---- For kernels that do more with a product's tiles than to store them
+
+// Tiles shrink until there are about this many tasks. That may not depend on the thread count.
+constexpr i64 kEnoughTasks = 6;
+
+struct CpuPlan {
+  Tiling tiling;
+  std::optional<Boxes> boxes;  // if the convolution kernel suits it
+  i64 scratch;                 // elements, for the blocks of the factors
+};
+
+// `parts` is how many tasks the caller can make of each tile.
+CpuPlan plan_for_cpu(const Product& job, i64 most_columns, i64 parts = 1);
+Team team_for(const Call& call, const Product& job, i64 tasks);
+
+// For a kernel that reads runs of `run` elements.
+void choose_loadings(const Product& job, int run, Loading (&loadings)[2]);
 
 // `bytes` is a multiple of 4.
 void clear(Call& call, void* data, i64 bytes, Condition condition = nullptr);

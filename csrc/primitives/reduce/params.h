@@ -11,12 +11,17 @@ namespace gradvar::reduce {
 constexpr int kGroups = 16;
 constexpr i64 kBuckets = 1 << 15;
 
-// 1 or -1 by a hash's top bit, without a branch, so that loops over it vectorise.
-GRADVAR_INLINE double sign_of(i64 parameter) {
-  unsigned hash = static_cast<unsigned>(parameter) * 0x9e3779b1u;
+// Its top bit is a parameter's sign. `Bits` is unsigned, or a vector of that.
+template <class Bits>
+GRADVAR_INLINE Bits hash_of(Bits parameter) {
+  Bits hash = parameter * 0x9e3779b1u;
   hash = (hash ^ hash >> 15) * 0x85ebca6bu;
-  hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
-  return 1 - 2 * static_cast<int>(hash >> 31);
+  return (hash ^ hash >> 13) * 0xc2b2ae35u;
+}
+
+// 1 or -1, without a branch, so that loops over it vectorise.
+GRADVAR_INLINE double sign_of(i64 parameter) {
+  return 1 - 2 * static_cast<int>(hash_of(static_cast<unsigned>(parameter)) >> 31);
 }
 
 struct Groups {

@@ -23,6 +23,8 @@ class Tensor:
     @staticmethod
     def from_numpy(array: object, dtype: str, /) -> Tensor: ...
     def part(self, first: int, shape: Sequence[int], /) -> Tensor: ...
+    def by_sample(self, axis: int, samples: int, inner: int, /) -> Tensor: ...
+    def as_one_sample(self) -> Tensor: ...
     pointer: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -130,6 +132,15 @@ def moments_add(
     terms: Sequence[Term],
     batch_sum: Tensor | None,
     norms: Tensor | None,
+    /,
+) -> None: ...
+def fused_product(
+    device: Device,
+    term: Term,
+    batch_sum: Tensor,
+    norms: Tensor | None,
+    moments: _Moments | None,
+    offset: int,
     /,
 ) -> None: ...
 def moments_merge(device: Device, moments: _Moments, other: _Moments, /) -> None: ...

@@ -1,0 +1,84 @@
+// The fused product. A tile of each sample's gradient is finished in registers, and goes from there
+// into the sample's norm, the sum and the moments. So all of those cost one product.
+#pragma once
+
+#include "ops/per_sample/moment_jobs.h"
+
+namespace gradvar::per_sample {
+
+// The outputs start at the band's first parameter, and each may be null.
+struct Fused {
+  product::Product product;  // its target gives the samples and the band
+  product::Tiling tiling;
+  void* sum;  // without the product's factor
+  Dtype sum_dtype;
+  bool adds_to_sum;
+  reduce::State state;
+  double* tile_norms;  // [tile][sample], without the factor. Never null
+};
+
+// Sums in a tile run over at most this many samples before they move to float64.
+constexpr i64 kSlabSamples = 256;
+
+// Float32 gradients are multiplied by this, so that their squares hold from 1e-34 to 1e7. A tile
+// that leaves that range, or whose mean is too large, is done again in float64.
+template <class T>
+constexpr double kLift = sizeof(T) == 4 ? 0x1p40 : 1;
+constexpr double kLeastSquare = 0x1p-110;
+
+// Welford's update with the gradient that makes `count` of them. `share` is 1 / count.
+template <class Value, class T>
+GRADVAR_INLINE void add_sample(Value gradient, T share, Value& mean, Value& deviations) {
+  const Value gap = gradient - mean;
+  mean += gap * share;
+  deviations += gap * (gradient - mean);
+}
+
+// These two take lifted values.
+GRADVAR_INLINE bool is_sound_square(double square) {
+  return (square == 0) | ((square >= kLeastSquare) & (square < infinity()));
+}
+
+GRADVAR_INLINE bool are_sound_moments(double count, double mean, double deviations,
+                                      double earlier_deviations) {
+  return is_sound_square(deviations) &
+         (count * mean * mean <= kLargestSquaredMean * (deviations + earlier_deviations));
+}
+
+// norms[n] (+)= factor * the sum over tiles. An item is a sample.
+struct JoinTiles : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_join_tiles";
+  const double* tile_norms;
+  i64 samples;
+  double factor;
+  double* norms;
+  bool accumulate;
+};
+
+GRADVAR_INLINE void add(const JoinTiles& job, i64 n, i64 tile, Totals& totals) {
+  totals.at[0] += job.tile_norms[tile * job.samples + n];
+}
+
+GRADVAR_INLINE void finish(const JoinTiles& job, i64 n, const Totals& totals) {
+  job.norms[n] = (job.accumulate ? job.norms[n] : 0) + job.factor * totals.at[0];
+}
+
+// ---- CUDA
+
+// A thread holds four numbers for each of its entries, so it has fewer than a plain product's.
+constexpr int kFusedSide = 64;
+
+struct FusedParameters {
+  Fused job;
+  product::Loading loadings[2];
+  void* group_sums;  // [sample % kGroups][row][column] of sum_dtype, with the factor; or null
+  int* redo;         // [tile]: written by the float32 kernel, and a condition for the float64 one
+};
+
+template <class T>
+struct FusedShared {
+  product::ProductShared<T, kFusedSide> product;
+  double scratch[product::kThreads / 32];
+};
+
+}  // namespace gradvar::per_sample
