@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 import gradvar
 
+MODES = [(False, False), (True, False), (False, True), (True, True)]  # variance, fused
+
 
 def squared_error(outputs, axis=0):
     """One loss per sample."""
@@ -100,20 +102,26 @@ def check_model(model, inputs, losses=squared_error, axis=0, slow=(), tolerance=
     outputs = call(plain, inputs)
     losses(outputs).mean().backward()
     unmonitored = training_state(plain, outputs)
+    largest = max(g.abs().max().item() for g in expected.values())
 
-    for variance in (False, True):
-        with gradvar.torch.Monitor(model, variance=variance, batch_axis=axis) as monitor:
-            for step in range(2):  # the second step reuses what the first found out
+    for variance, fused in MODES:
+        with gradvar.torch.Monitor(
+            model, variance=variance, fused=fused, batch_axis=axis
+        ) as monitor:
+            for step in range(2 - fused):  # the second step reuses what the first found out
                 model.zero_grad()
                 torch.manual_seed(1)
                 outputs = call(model, inputs)
                 losses(outputs).mean().backward()
                 with warns_of(() if step else slow):
                     assert_report(monitor.step(), expected, variance, tolerance)
-                assert monitor.routes == {n: "loop" if n in slow else "factors" for n in expected}
-                torch.testing.assert_close(
-                    training_state(model, outputs), unmonitored, rtol=0, atol=0
+                quick = {"fused": "factors"} if fused else {}
+                routes = {name: quick.get(route, route) for name, route in monitor.routes.items()}
+                assert routes == {n: "loop" if n in slow else "factors" for n in expected}
+                rounding = (
+                    {"rtol": 1e-5, "atol": 1e-6 * largest} if fused else {"rtol": 0, "atol": 0}
                 )
+                torch.testing.assert_close(training_state(model, outputs), unmonitored, **rounding)
 
     with warns_of(slow):
         gradients = gradvar.torch.per_sample_gradients(
@@ -125,8 +133,8 @@ def check_model(model, inputs, losses=squared_error, axis=0, slow=(), tolerance=
 def check_calls(model, batches, losses=squared_error, slow=(), tolerance=1e-4, **options):
     """One monitor over several batches, each a tuple of arguments. `slow=None` allows any route."""
     truths = [by_loss(model, batch, losses) for batch in batches]
-    for variance in (False, True):
-        with gradvar.torch.Monitor(model, variance=variance, **options) as monitor:
+    for variance, fused in MODES:
+        with gradvar.torch.Monitor(model, variance=variance, fused=fused, **options) as monitor:
             for batch, expected in zip(batches, truths, strict=True):
                 losses(model(*batch)).mean().backward()
                 assert_report(monitor.step(), expected, variance, tolerance)

@@ -139,14 +139,6 @@ LOOPS = {
         ),
         ["g"],
     ),
-    "a fused LSTM": lambda: (
-        Model(
-            lambda s, x: s.lstm(s.a(x))[0],
-            a=nn.Linear(4, 3),
-            lstm=nn.LSTM(3, 2, bias=False, batch_first=True),
-        ),
-        ["lstm.weight_ih_l0", "lstm.weight_hh_l0"],
-    ),
     "bilinear": lambda: (Model(lambda s, x: s.b(x, x.sin()), b=nn.Bilinear(4, 4, 2)), ["b.weight"]),
 }
 

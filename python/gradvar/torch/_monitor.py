@@ -56,10 +56,12 @@ class Monitor:
         samples: a function of the model's own arguments, for batches whose first tensor does not
             count samples. It returns their number, or a tensor of sample indices that is shaped
             like the leading axes of the outputs, with -1 for padding.
+        fused: gradvar's kernel makes a dense or convolution weight's gradient and its statistics
+            in one product. `.grad` is then as without the monitor up to rounding, not to the bit.
 
     Attributes:
         overflowed: how many measured steps gave no report because a gradient was not finite.
-        routes: for each parameter in the last measured step, "factors" or the slow "loop".
+        routes: for each parameter in the last measured step, "factors", "fused" or the slow "loop".
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Monitor:
         batch_axis: int = 0,
         distributed: Any = True,
         samples: Callable[..., Any] | None = None,
+        fused: bool = False,
     ) -> None:
         self._is_mean = one_of(reduction, "reduction", ("sum", "mean")) == 1
         self._every = whole_number(every, "every", 1)
@@ -89,7 +92,7 @@ class Monitor:
             )
         self._selection = Selection(model, parameters)
         self._model, self._variance = unwrapped(model), bool(variance)
-        self._scaler, self._distributed = scaler, distributed
+        self._scaler, self._distributed, self._is_fused = scaler, distributed, bool(fused)
         self._hooks = ExitStack()
         self._closed = False
         self._steps = self._pauses = self.overflowed = 0
@@ -103,7 +106,9 @@ class Monitor:
         self._hooks.close()
         self._samples.forget()
         self._passes: Passes | None = None
-        if self._closed or self._steps % self._every:
+        is_measured = not self._closed and self._steps % self._every == 0
+        self._selection.unwatch(but_latest=is_measured)
+        if not is_measured:
             return
         self._passes = Passes(self._variance, self._is_mean, self._scaler)
         hooks = [
@@ -113,8 +118,8 @@ class Monitor:
         ]
         for module, method in [*hooks, (self._model, self._after_forward)]:
             self._hooks.enter_context(module.register_forward_hook(_Hook(method), with_kwargs=True))
-        self._hooks.callback(self._selection.unwatch)
-        self._selection.watch(self._on_gradient)
+        if not self._selection.is_watching:
+            self._selection.watch(self._on_gradient)
 
     def _current(self, outer: Backward | None = None) -> Pass | None:
         """The backward pass that is running, unless it is to be ignored."""
@@ -139,7 +144,7 @@ class Monitor:
         count, anchors = self._samples.find(self._model, arguments, keywords, result)
         if count:
             has_history = any(data_of(each).grad_fn for each in tensors_in([arguments, keywords]))
-            Trace(anchors, count, parameters, self._current, has_history)
+            Trace(anchors, count, parameters, self._current, has_history, self._is_fused)
         else:
             self._mark(result, None)
 
@@ -193,7 +198,7 @@ class Monitor:
         tally.parameters = tally.parameters or self._selection.latest
         refuse_sharded(tally.parameters)
         self.routes = {
-            name: "loop" if name in tally.loops else "factors"
+            name: "loop" if name in tally.loops else "fused" if name in tally.fused else "factors"
             for name in tally.parameters
             if name not in tally.refused
         }

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture import CALLED_TWICE, Backward, Trace, Unsupported, reason_for
+from gradvar.torch._capture import CALLED_TWICE, Backward, Built, Trace, Unsupported, reason_for
+from gradvar.torch._measure import Fused, can_wait, fuse
 from gradvar.torch._tally import Tally
 
 _NOT_TRACED = (
@@ -41,7 +42,7 @@ class Pass(Backward):
 
     def __init__(self, variance: bool, is_mean: bool) -> None:
         super().__init__()
-        self.tally, self._is_mean = Tally(variance), is_mean
+        self.tally, self._variance, self._is_mean = Tally(variance), variance, is_mean
         # This guess stands only if no parameter is reached.
         self.accumulates = bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
         self.objection: str | None = None
@@ -54,12 +55,19 @@ class Pass(Backward):
     def is_ignored(self) -> bool:
         return self.is_excused and not self.traces and not self.objection
 
+    def fuse(self, gradients: Built) -> tuple[Tensor, Fused]:
+        factor = len(gradients.gradients) if self._is_mean else 1
+        return fuse(gradients.gradients, factor, self._variance and not can_wait(gradients))
+
     def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         if not self.arrived:
             self.accumulates = _is_accumulated()
+        if torch.is_grad_enabled():  # under create_graph
+            with torch.no_grad():
+                return self.receive(name, parameter, gradient.detach())
         is_again, self.arrived[name] = name in self.arrived, parameter
         if name in self._held:
-            self._held[name] = self._held[name].to_dense() + gradient.detach()
+            self._held[name] = self._held[name].to_dense() + gradient
         elif self.is_ignored:
             return
         elif is_again:
@@ -67,20 +75,18 @@ class Pass(Backward):
         elif self.traces and all(trace.arrives_once(parameter) for trace in self.traces):
             self._count(name, gradient)
         else:
-            self._held[name] = gradient.detach().clone()
+            self._held[name] = gradient.clone()
 
     def _count(self, name: str, gradient: Tensor) -> None:
         try:
             if self.objection or not self.traces:
                 raise Unsupported(self.objection or _NOT_TRACED)
-            with torch.no_grad():
-                trace, shared = self.take(self.arrived[name], gradient)
-                if shared.parts and (self._fed or trace) is not trace:
-                    raise Unsupported(CALLED_TWICE)
-                if shared.parts:
-                    self._fed = trace
-                factor = trace.samples if self._is_mean else 1
-                self.tally.add(trace, name, shared, gradient.detach(), factor)
+            trace, shared = self.take(self.arrived[name], gradient)
+            if shared.parts and (self._fed or trace) is not trace:
+                raise Unsupported(CALLED_TWICE)
+            if shared.parts:
+                self._fed = trace
+            self.tally.add(trace, name, shared, gradient, trace.samples if self._is_mean else 1)
         except Exception as error:
             self.tally.refused[name] = reason_for(error)
 

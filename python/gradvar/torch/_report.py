@@ -1,10 +1,36 @@
 """What `Monitor.step` returns."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from gradvar._core import SignalToNoise
+
+
+class Unfinished:
+    """A mean and a variance. Many are never read, so what is left to do waits until one is.
+
+    `moments` gives two tensors, which then lack only their `factors`.
+    """
+
+    def __init__(self, moments: Callable[[], Any], factors: list[float]) -> None:
+        self._moments, self._factors, self._lock = moments, factors, threading.Lock()
+        self._pair: list[Tensor] = []
+
+    def __getitem__(self, index: int) -> Tensor:
+        with self._lock:
+            if not self._pair:
+                self._pair, self._moments = list(self._moments()), list
+            if self._factors[index] != 1:
+                self._pair[index].data.mul_(self._factors[index])
+                self._factors[index] = 1
+        return self._pair[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ([self[0], self[1]],)
 
 
 @dataclass(frozen=True)
@@ -12,7 +38,7 @@ class ParameterReport:
     """One parameter's statistics. `mean` and `variance` (ddof = 1) are float64, in its shape."""
 
     snr: SignalToNoise
-    _moments: tuple[Tensor, Tensor] | None = field(repr=False)
+    _moments: "tuple[Tensor, Tensor] | Unfinished | None" = field(repr=False)
 
     def _moment(self, index: int) -> Tensor:
         if self._moments is None:

@@ -53,9 +53,16 @@ class Selection:
         self.latest = chosen or self.latest
         return chosen
 
-    def unwatch(self) -> None:
-        while self._handles:
-            self._handles.popitem()[1].remove()
+    def unwatch(self, but_latest: bool = False) -> None:
+        staying = {
+            (name, id(p)) for name, p in self.latest.items() if but_latest and p.requires_grad
+        }
+        for key in self._handles.keys() - staying:
+            self._handles.pop(key).remove()
+
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._handles)
 
 
 def refuse_sharded(parameters: Mapping[str, Tensor]) -> None:

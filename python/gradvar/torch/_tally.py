@@ -1,9 +1,10 @@
 """One step's running totals, over its backward passes and ranks. They stay on the device."""
 
+import itertools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,16 +12,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradvar._backend import Result, Term, _native, describe
+from gradvar._backend import Array, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator, snr_from_totals
-from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import Shared, Trace, Unsupported, wide_type
+from gradvar.torch._capture import Built, Shared, Trace, Unsupported, wide_type
+from gradvar.torch._measure import (
+    accumulator_in,
+    can_wait,
+    is_coarse,
+    kept,
+    moments_later,
+    moments_of,
+    put_squared_norm,
+    squared_norm,
+)
 from gradvar.torch._messages import UNSEEN, Refusal
-from gradvar.torch._report import ParameterReport, Report
+from gradvar.torch._report import ParameterReport, Report, Unfinished
 
 # Rounding to 16 bits averages out over many entries, but not over few.
 _FEW_ENTRIES = 4096
 _LARGEST_SNR_WITHOUT_VARIANCES = 1e4
+# With variances, the noise is a difference of totals only where those are within this factor of it.
+_MOST_CANCELLATION = 4
 
 _PASSED_TWICE = (
     "two backward passes went through one call of the model, so each holds only a part of a "
@@ -36,14 +48,25 @@ class _Running:
     total: Tensor | None = None
     factor: float = 1.0  # that `total` still lacks
     moments: Any = None  # the two as tensors
+    later: Callable[[], Tensor] | None = None  # gives the moments, which have been put off
+    is_in_table: bool = False  # whether its call's table has the squared norm of all its sum
     flags: list[Tensor] = field(default_factory=list)
+
+    def finished(self) -> Any:
+        if self.later is not None:
+            self.moments, self.later = self.later(), None
+        return self.moments
 
     def merge(self, later: "_Running") -> None:
         self.flags += later.flags
+        if later.count:
+            self.is_in_table = later.is_in_table and not self.count
         if not self.count:
             self.total, self.factor, self.moments = later.total, later.factor, later.moments
-        elif later.moments is not None:
-            _accumulator(self.count, self.moments).merge(_accumulator(later.count, later.moments))
+            self.later = later.later
+        elif later.finished() is not None:
+            own = accumulator_in(self.count, self.finished())
+            own.merge(accumulator_in(later.count, later.moments))
         elif later.total is not None:
             assert self.total is not None
             total = self.total if later.total.is_sparse else self.total.to_dense()
@@ -54,66 +77,20 @@ class _Running:
 
 @dataclass
 class _Call:
-    """One call's squared norms, [parameter][sample], and the rows that are filled."""
+    """One call's squared norms, and the rows that are filled.
+
+    `table` has a row for each parameter: the samples' squared norms, and then that of their sum.
+    """
 
     rows: dict[str, int]
-    norms: Tensor
+    table: Tensor
+    array: Array
     filled: set[str] = field(default_factory=set)
-
-
-def _squared_norm(tensor: Tensor) -> Tensor:
-    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-    if not tensor.numel():
-        return tensor.new_zeros((), dtype=torch.float64)
-    norm = tensor.new_empty((), dtype=torch.float64)
-    array = describe(tensor.reshape(1, -1), "a gradient")
-    _native.squared_norms(
-        array.device, [Term(ARRAY, None, array.tensor)], False, describe(norm, "norm").tensor
-    )
-    return norm
-
-
-def _accumulator(count: int, moments: Iterable[Tensor]) -> Accumulator:
-    """One that works in these two tensors, the mean and the squared deviations."""
-    mean, deviations = (describe(tensor.view(-1), "moments") for tensor in moments)
-    return Accumulator(mean.device, count, mean.tensor, deviations.tensor, None)
 
 
 def _add_alike(accumulator: Accumulator, count: int, gradient: Tensor) -> None:
     """Merges in `count` samples that all have this gradient."""
-    accumulator.merge(_accumulator(count, (gradient, torch.zeros_like(gradient))))
-
-
-def _is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
-    return gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
-
-
-def _moments(
-    blocks: list[tuple[int, PerSampleGradients]], factor: float, arrived: Tensor, norms: Tensor
-) -> Tensor:
-    """The mean and the squared deviations of one pass. It also fills `norms`."""
-    moments: Tensor = Result(
-        "torch", blocks[0][1]._device(), (2, *arrived.shape), "float64"
-    ).finish()
-    sizes = [math.prod(gradients.shape[1:]) for _, gradients in blocks]
-    if sum(sizes) < arrived.numel():
-        moments.zero_()
-    for (first, gradients), size in zip(blocks, sizes, strict=True):
-        is_usable = (
-            (arrived.ndim == 2 or len(blocks) > 1)
-            and not arrived.is_sparse
-            and not _is_coarse(gradients, arrived)
-        )
-        known = None
-        if is_usable and str(arrived.dtype).endswith(gradients._dtype):
-            known = describe(arrived.reshape(-1)[first : first + size], "a gradient").tensor
-        own = torch.empty_like(norms) if len(blocks) > 1 else norms
-        _accumulator(0, moments.view(2, -1)[:, first : first + size].unbind()).update(
-            gradients._scaled(factor), batch_sum=known, norms=describe(own, "norms").tensor
-        )
-        if own is not norms:
-            norms += own
-    return moments
+    accumulator.merge(accumulator_in(count, (gradient, torch.zeros_like(gradient))))
 
 
 class Tally:
@@ -122,6 +99,7 @@ class Tally:
     Attributes:
         parameters: those that were monitored in any call that has been included.
         refused: the reason, for each parameter that has no per-sample gradients.
+        fused: those whose gradient has come from the fused product.
         loops: the operation that ran once per sample, for each parameter that needed one.
     """
 
@@ -129,6 +107,7 @@ class Tally:
         self._variance = variance
         self.parameters: dict[str, Tensor] = {}
         self.refused: dict[str, str] = {}
+        self.fused: set[str] = set()
         self.loops: dict[str, str] = {}
         self._running: dict[str, _Running] = defaultdict(_Running)
         self._calls: dict[int, _Call] = {}
@@ -139,8 +118,8 @@ class Tally:
             self.parameters |= trace.parameters
             rows = {name: row for row, name in enumerate(trace.parameters)}
             device = next(iter(self.parameters.values())).device
-            norms = torch.zeros(len(rows), trace.samples, dtype=torch.float64, device=device)
-            self._calls[trace.number] = _Call(rows, norms)
+            table = torch.zeros(len(rows), trace.samples + 1, dtype=torch.float64, device=device)
+            self._calls[trace.number] = _Call(rows, table, describe(table, "a parameter"))
         return self._calls[trace.number]
 
     def add(self, trace: Trace, name: str, shared: Shared, arrived: Tensor, factor: float) -> None:
@@ -149,27 +128,39 @@ class Tally:
         running.flags += shared.flags
         if not shared.parts:
             return
-        call = self.include(trace)
-        if arrived.device != call.norms.device:
+        call, blocks, samples = self.include(trace), shared.blocks(), trace.samples
+        first, row = blocks[0][1], call.rows[name]
+        if not arrived.get_device() == first._source.tensor.gpu == call.array.tensor.gpu:
             raise Unsupported(
-                f"it is on {arrived.device}, not {call.norms.device}; use a Monitor per device"
+                f"it or its layer is not on {call.table.device}; use a Monitor per device"
             )
-        blocks, norms = shared.blocks(), call.norms[call.rows[name]]
-        if self._variance:
-            running.moments = _moments(blocks, factor, arrived, norms)
+        norms = call.array.tensor.part(row * (samples + 1), (samples,))
+        part, is_alone = shared.parts[0], len(shared.parts) == 1
+        is_put_off = self._variance and is_alone and can_wait(part)
+        if is_put_off:
+            running.later = moments_later(part, factor, arrived)
+        if is_alone and isinstance(part, Built) and part.statistics:
+            found, running.moments = part.statistics
+            _native.materialize(first._device(), [Term(ARRAY, None, found)], norms)
+            self.fused.add(name)
         else:
-            out = describe(norms, name).tensor
-            for _, gradients in blocks:
-                _native.squared_norms(
-                    gradients._device(), gradients._scaled(factor)._terms, True, out
-                )
-            first = blocks[0][1]
-            if arrived.numel() <= _FEW_ENTRIES and _is_coarse(first, arrived):
-                whole = first if first.shape[1:] == arrived.shape else shared.built()
-                running.total = whole.sum()
-            else:
-                # A copy: `arrived` becomes .grad, which is clipped, reduced or zeroed in place.
-                running.total = arrived.clone()
+            has_moments = self._variance and not is_put_off
+            if has_moments:
+                running.moments = moments_of(blocks, factor, arrived, norms)
+            for _, each in () if has_moments and len(blocks) == 1 else blocks:
+                _native.squared_norms(each._device(), each._scaled(factor)._terms, True, norms)
+
+        is_blurred = is_coarse(first, arrived) and (
+            self._variance or arrived.numel() <= _FEW_ENTRIES
+        )
+        if not is_blurred and not arrived.is_sparse and arrived.ndim < 8:
+            # Now, while it is in the cache. Most steps have no further pass.
+            put_squared_norm(describe(arrived, name), norms.part(samples, ()))
+            running.is_in_table = True
+        if not self._variance and is_blurred:
+            running.total = (first if first.shape[1:] == arrived.shape else shared.built()).sum()
+        elif not self._variance:
+            running.total = kept(arrived)
         running.count, running.factor = trace.samples, factor
         call.filled.add(name)
         if shared.looped:
@@ -179,28 +170,35 @@ class Tally:
         """Takes over its arrays."""
         self.parameters |= later.parameters
         self.refused |= later.refused
+        self.fused |= later.fused
         self.loops |= later.loops
         for number, call in later._calls.items():
             if (own := self._calls.setdefault(number, call)) is not call:
                 self.refused |= dict.fromkeys(own.filled & call.filled, _PASSED_TWICE)
-                own.norms += call.norms
+                own.table += call.table
                 own.filled |= call.filled
         for name, running in later._running.items():
             self._running[name].merge(running)
 
-    def _norms(self, device: torch.device) -> Tensor:
-        """[parameter][sample]. A parameter may have been frozen during some calls."""
-        names = list(self.parameters)
-        blocks = [torch.zeros(len(names), 0, dtype=torch.float64, device=device)]
+    def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The norms, [parameter][sample], and each parameter's last column over all the calls.
+
+        A parameter may have been frozen during some calls.
+        """
+        names, tables = list(self.parameters), []
         for call in self._calls.values():
-            norms = call.norms.to(device)
+            table = call.table.to(device)
             if list(call.rows) != names:
-                zeros = torch.zeros_like(norms[0])
-                norms = torch.stack(
-                    [norms[call.rows[n]] if n in call.rows else zeros for n in names]
+                zeros = torch.zeros_like(table[0])
+                table = torch.stack(
+                    [table[call.rows[n]] if n in call.rows else zeros for n in names]
                 )
-            blocks.append(norms)
-        return torch.cat(blocks, dim=1)
+            tables.append(table)
+        if len(tables) == 1:
+            return tables[0][:, :-1], tables[0][:, -1]
+        tables.append(torch.zeros(len(names), 1, dtype=torch.float64, device=device))
+        norms = torch.cat([table[:, :-1] for table in tables], dim=1)
+        return norms, torch.stack([table[:, -1] for table in tables]).sum(dim=0)
 
     def _totals(
         self, name: str, samples: int, count: Any, group: Any
@@ -214,63 +212,69 @@ class Tally:
             total = running.total
             if group is None:
                 total = parameter.new_zeros(0) if total is None else total
-                return _squared_norm(total) * (running.factor / count) ** 2, None
+                return squared_norm(total) * (running.factor / count) ** 2, None
             total = torch.zeros_like(parameter) if total is None else total.to_dense()
             total = total.to(wide_type(total)) * running.factor
             dist.all_reduce(total := total.contiguous(), group=group)
-            return _squared_norm(total) / count.to(total.device) ** 2, None
+            return squared_norm(total) / count.to(total.device) ** 2, None
 
-        if running.moments is None:
+        if running.finished() is None:
             running.moments = parameter.new_zeros((2, *parameter.shape), dtype=torch.float64)
         mean, deviations = running.moments
         if absent := samples - running.count:
-            _add_alike(_accumulator(running.count, running.moments), absent, torch.zeros_like(mean))
+            _add_alike(
+                accumulator_in(running.count, running.moments), absent, torch.zeros_like(mean)
+            )
         if group is not None:
             dist.all_reduce(overall := mean * samples, group=group)
             overall /= count
             # Countless samples at the overall mean turn the deviations into those from that mean.
-            _add_alike(_accumulator(samples, running.moments), 2**52, overall)
+            _add_alike(accumulator_in(samples, running.moments), 2**52, overall)
             dist.all_reduce(deviations, group=group)
             mean = overall
         running.moments = mean, deviations
-        return _squared_norm(mean), deviations.sum()
+        return squared_norm(mean), deviations.sum()
+
+    def _needs_totals(self, name: str, samples: int) -> bool:
+        """Whether the table is not enough. A GPU reads the moments rather than wait twice."""
+        running = self._running[name]
+        is_whole = running.count == samples and self.parameters[name].is_cpu
+        return not running.is_in_table or (self._variance and not is_whole)
 
     def report(self, scale: Tensor | float, group: Any) -> Report | None:
         """None if a gradient is not finite. `scale` is the factor to be taken out of the loss."""
         names, refused = list(self.parameters), self.refused
-        device = self.parameters[names[0]].device
-
-        def number(value: float) -> Tensor:  # filled on the device: a copy to it would wait
-            return torch.full((), value, dtype=torch.float64, device=device)
-
-        norms = self._norms(device)
-        samples, zero = norms.shape[1], number(0)
-        faults = [
-            number(1)
-            if name in refused
-            else sum((f.to(device) for f in self._running[name].flags), zero)
-            for name in names
-        ]
-        shared = torch.cat([number(samples)[None], norms.sum(dim=1), torch.stack(faults)])
+        device, size = self.parameters[names[0]].device, len(names)
+        norms, squared_sums = self._tables(device)
+        samples = norms.shape[1]
+        # All is filled on the device: a copy to it would wait.
+        counts = torch.zeros(1 + size, dtype=torch.float64, device=device)
+        counts[0] = samples
+        for row, name in enumerate(names, 1):
+            if name in refused or self._running[name].flags:
+                counts[row] = name in refused or sum(
+                    f.to(device) for f in self._running[name].flags
+                )
+        shared = torch.cat([counts, norms.sum(dim=1)])
         if group is not None:
             dist.all_reduce(shared, group=group)
         overall = shared[0] if group is not None else max(samples, 1)
-        totals = [self._totals(name, samples, overall, group) for name in names]
-        columns = [scale if isinstance(scale, Tensor) else number(scale)]
-        columns += [t for pair in zip(*totals, strict=True) for t in pair if t is not None]
-        values = torch.cat(
-            [shared, torch.stack([t.to(device) for t in columns])]
-        ).cpu()  # the one wait
+        totalled = [n for n in names if group is not None or self._needs_totals(n, samples)]
+        rest = [t for n in totalled for t in self._totals(n, samples, overall, group)]
+        rest.append(scale if isinstance(scale, Tensor) else None)
+        columns = [shared, squared_sums, *(t.to(device)[None] for t in rest if t is not None)]
+        values = torch.cat(columns).tolist()  # the one wait
 
-        count, size = int(values[0]), len(names)
-        energies, failed, (removed,), means, spreads = torch.split(
-            values[1:], [size, size, 1, size, size * self._variance]
-        )
+        stream = iter(values)
+        count = int(next(stream))
+        failed, energies, sums = (list(itertools.islice(stream, size)) for _ in range(3))
+        totals = {n: (next(stream), next(stream) if self._variance else None) for n in totalled}
+        unscale = 1 / float(next(stream, scale))
         if refused:
             raise Refusal(refused)
-        if not bool(values.isfinite().all()):
+        if not all(map(math.isfinite, values)):
             return None
-        if short := [name for name, fault in zip(names, failed.tolist(), strict=True) if fault]:
+        if short := [name for name, fault in zip(names, failed, strict=True) if fault]:
             raise Refusal(dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")))
         if count < 2:
             raise ValueError(
@@ -279,21 +283,21 @@ class Tally:
                 "samples= if a row holds several"
             )
 
-        unscale = 1 / float(removed)
-        spreads = (
-            spreads if self._variance else (energies - count * means).clamp(min=0)
-        ) * unscale**2
-        means = means * unscale**2
-        parameters = {}
-        for name, mean, spread in zip(names, means.tolist(), spreads.tolist(), strict=True):
-            moments = self._running[name].moments
-            if moments is not None:
-                moments = (
-                    moments[0] if unscale == 1 else moments[0].mul_(unscale),
-                    moments[1].mul_(unscale**2 / (count - 1)),
-                )
-            parameters[name] = ParameterReport(snr_from_totals(count, mean, spread), moments)
-        whole = snr_from_totals(count, float(means.sum()), float(spreads.sum()))
+        parameters, means, spreads = {}, 0.0, 0.0
+        for name, energy, squared_sum in zip(names, energies, sums, strict=True):
+            running = self._running[name]
+            mean, spread = totals.get(name, (squared_sum * (running.factor / count) ** 2, None))
+            if spread is None:
+                spread = max(energy - count * mean, 0)
+                if self._variance and energy > _MOST_CANCELLATION * spread:
+                    mean, spread = (float(t or 0) for t in self._totals(name, samples, count, None))
+            mean, spread = mean * unscale**2, spread * unscale**2
+            means, spreads = means + mean, spreads + spread
+            moments = Unfinished(running.finished, [unscale, unscale**2 / (count - 1)])
+            parameters[name] = ParameterReport(
+                snr_from_totals(count, mean, spread), moments if self._variance else None
+            )
+        whole = snr_from_totals(count, means, spreads)
         if not self._variance and whole.plugin > _LARGEST_SNR_WITHOUT_VARIANCES:
             message = (
                 "the gradients are so alike that rounding blurs their noise; use variance=True"

@@ -2,7 +2,7 @@
 
 from gradvar.torch._capture.nodes import Unsupported
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Shared, wide_type
+from gradvar.torch._capture.parts import Built, Part, Shared, wide_type
 from gradvar.torch._capture.samples import Samples, data_of, tensors_in
 from gradvar.torch._capture.trace import CALLED_TWICE, Anchor, Backward, Trace, reason_for
 
@@ -10,7 +10,9 @@ __all__ = [
     "CALLED_TWICE",
     "Anchor",
     "Backward",
+    "Built",
     "Owners",
+    "Part",
     "Samples",
     "Shared",
     "Trace",

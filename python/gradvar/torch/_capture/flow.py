@@ -4,6 +4,7 @@ While each entry of a gradient belongs to one sample, only its owners travel wit
 that the samples share, a rule turns it into per-sample gradients, and from there those travel.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeGuard
@@ -12,11 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture import factors, functions, loop, moves, probe, rules
+from gradvar.torch._capture import (
+    direct,
+    factors,
+    functions,
+    loop,
+    moves,
+    probe,
+    recurrent,
+    rules,
+    sequences,
+)
 from gradvar.torch._capture.graph import Vertex, takes_data
-from gradvar.torch._capture.nodes import Run, Unsupported
+from gradvar.torch._capture.nodes import Edge, Run, Unsupported
 from gradvar.torch._capture.owners import NOBODY, Owners, joined
-from gradvar.torch._capture.parts import Outer, Part, Shared, concatenated, wide_type
+from gradvar.torch._capture.parts import Built, Outer, Part, Shared, concatenated, wide_type
 
 # A reason stands for a gradient that has no per-sample form.
 Outcome = Owners | Shared | str
@@ -74,6 +85,10 @@ def differs(arrived: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
     arrived = arrived.to_dense()
     if not parts:
         return [arrived.count_nonzero() > 0]
+    # Autograd adds in this order too, so they mostly agree to the bit, which a CPU can see at once.
+    is_plain = arrived.is_cpu and not any(part.is_sparse for part in parts)
+    if is_plain and arrived.equal(functools.reduce(torch.add, parts)):
+        return []
     gap = arrived.to(wide_type(arrived), copy=True)
     for part in parts:
         gap -= part
@@ -82,8 +97,18 @@ def differs(arrived: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
     return [torch.linalg.vector_norm(gap) > max(8, len(parts)) * coarsest * size]
 
 
+def sole_share(arrived: Tensor | None, deliveries: Sequence[Delivery]) -> Shared | None:
+    """If one consumer has sent all that has arrived."""
+    if len(deliveries) == 1 and deliveries[0].gradient is arrived:
+        outcome = deliveries[0].outcome
+        return outcome if isinstance(outcome, Shared) else None
+    return None
+
+
 def gathered(arrived: Tensor, deliveries: Sequence[Delivery], samples: int) -> Shared:
     """The per-sample gradients of a shared tensor, checked against its real gradient."""
+    if (only := sole_share(arrived, deliveries)) and not only.parts:
+        return only
     total = Shared(flags=differs(arrived, [delivery.gradient for delivery in deliveries]))
     for _, gradient, outcome in deliveries:
         if isinstance(outcome, str):
@@ -95,14 +120,12 @@ def gathered(arrived: Tensor, deliveries: Sequence[Delivery], samples: int) -> S
 
 
 def outcomes(
-    run: Run, vertex: Vertex, deliveries: Sequence[Delivery], samples: int
+    run: Run, vertex: Vertex, deliveries: Sequence[Delivery], samples: int, wanted: Iterable[int]
 ) -> dict[int, Outcome]:
-    """For each slot that leads to a parameter and got a gradient."""
+    """For each wanted slot that got a gradient."""
     leaving = run.leaving
     slots = [
-        slot
-        for slot, source in enumerate(vertex.sources)
-        if source and (gradient := leaving[slot]) is not None and gradient.numel()
+        slot for slot in wanted if (gradient := leaving[slot]) is not None and gradient.numel()
     ]
     by_output: dict[int, list[Delivery]] = defaultdict(list)
     for delivery in deliveries:
@@ -114,7 +137,7 @@ def outcomes(
     arriving = {o: g for o, g in enumerate(run.arriving) if g is not None and _has_values(g)}
     owners = {}
     for output, gradient in arriving.items():
-        found = None if vertex.is_weight else _owners(vertex, output, by_output[output], gradient)
+        found = None if vertex.is_weight else owners_of(vertex, output, by_output[output], gradient)
         if found is None:
             shared = {o: gathered(g, by_output[o], samples) for o, g in arriving.items()}
             return {**_from_shared(run, vertex, shared, slots)}
@@ -126,7 +149,7 @@ def _has_values(gradient: Tensor) -> bool:
     return gradient.numel() > 0 and not gradient._is_zerotensor()
 
 
-def _owners(
+def owners_of(
     vertex: Vertex, output: int, deliveries: list[Delivery], gradient: Tensor
 ) -> Owners | None:
     """Gradient that no consumer has announced, as from a loss on a hidden layer, goes by these."""
@@ -189,8 +212,10 @@ def _from_owned(
             else:
                 shared.append(slot)
 
+    if shared and name in sequences.OPERATIONS:
+        found |= recurrent.factors_of(run, owners, samples, shared)
     without_rule = []
-    for slot in shared:
+    for slot in (slot for slot in shared if slot not in found):
         if (outcome := _by_rule(run, vertex, owners, samples, slot)) is not None:
             found[slot] = outcome
         elif sole is not None:
@@ -215,6 +240,15 @@ def _channels_mix_samples(owners: dict[int, Owners]) -> bool:
     return any(each.collapsed(set(each.axes) - {1}) is None for each in owners.values())
 
 
+def directly(
+    vertex: Vertex, edge: Edge, gradient: Tensor, owners: Owners, samples: int
+) -> Built | None:
+    source = vertex.sources[edge.slot]
+    if source is None or (weight := source[0].weight) is None:
+        return None
+    return direct.gradients_of(vertex.operation, edge, gradient, owners, samples, weight)
+
+
 def _by_rule(
     run: Run, vertex: Vertex, owners: dict[int, Owners], samples: int, slot: int
 ) -> Outcome | None:
@@ -222,6 +256,8 @@ def _by_rule(
     if list(owners) != [0] or gradient is None or source is None:
         return None
     edge = run.edge(0, slot)
+    if built := directly(vertex, edge, gradient, owners[0], samples):
+        return Shared(direct=[built])
     is_layer = run.operation in ("Mm", "Addmm") and source[0].is_weight and moves.operand(edge) == 1
     if is_layer and 1 in owners[0].axes and owners[0].collapsed([1]) is None:
         return _FEATURES
@@ -234,7 +270,7 @@ def _from_shared(
 ) -> dict[int, Shared]:
     inherited = Shared()
     for each in shared.values():
-        inherited.add(Shared([], each.flags, each.looped))
+        inherited.add(Shared([], each.flags, each.looped, each.direct))
     if _is_training_batch_norm(run):
         raise Unsupported(_BATCH_NORM)
     shared = {output: each for output, each in shared.items() if each.parts}

@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,12 +20,23 @@ from gradvar.torch._capture.nodes import (
     operation,
     output_shape,
 )
-from gradvar.torch._capture.owners import NOBODY, Owners
+from gradvar.torch._capture.owners import NOBODY, Owners, Shape
 
 REENTRANT = CUSTOM + "CheckpointFunction"
 _REARRANGING = {*moves.RESHAPES, *moves.PERMUTATIONS, *moves.WINDOWS, *moves.COPIES}
 _LOOKUPS = {"Embedding", "EmbeddingBag", "Gather", REENTRANT, *moves.INDEXING}
 _OF_CONSTANTS = {"Mv", "Dot", "Vdot", "Cat", "Stack", "WeightNormInterface"}
+
+
+class Weight(NamedTuple):
+    """A parameter, perhaps cast or reshaped, and then perhaps transposed as a matrix.
+
+    `uses` holds the number of operations that take the parameter in any such form.
+    """
+
+    shape: Shape
+    uses: list[int]
+    is_flipped: bool = False
 
 
 class Vertex:
@@ -34,22 +45,63 @@ class Vertex:
     Attributes:
         sources: for each slot, what feeds it.
         is_weight: whether it is a parameter, or one with its entries rearranged.
+        weight: the parameter, if the rearrangement is no more than that of a `Weight`.
         claims: the owners of each output's gradient, as far as the graph's structure tells.
+        is_settled: whether the claims are all there is to know, so that no consumer need deliver.
+        is_hooked: whether its node has its hooks.
         takes_data: whether it may be an activation, once that has been asked.
     """
 
-    __slots__ = ("claims", "is_weight", "operation", "sources", "takes_data")
+    __slots__ = (
+        "claims",
+        "is_hooked",
+        "is_settled",
+        "is_weight",
+        "operation",
+        "sources",
+        "takes_data",
+        "weight",
+    )
 
     def __init__(self, name: str, sources: "list[Source]") -> None:
         self.operation, self.sources = name, sources
         only = sources[0] if name in _REARRANGING else None
         self.is_weight: bool = not sources or (only is not None and only[0].is_weight)
+        self.weight: Weight | None = None
         self.claims: dict[int, Owners] = {}
+        self.is_settled = self.is_hooked = False
         self.takes_data: bool | None = None if sources else False
 
 
 # A vertex and one of its outputs. None for a tensor that leads to no parameter.
 Source = tuple[Vertex, int] | None
+
+
+def leaf_for(parameter: torch.Tensor) -> Vertex:
+    leaf = Vertex("", [])
+    leaf.weight = Weight(parameter.shape, [0])
+    return leaf
+
+
+def _vertex_for(node: Any, name: str, sources: list[Source]) -> Vertex:
+    vertex = Vertex(name, sources)
+    weights = [source[0].weight for source in sources if source and source[0].weight]
+    if vertex.is_weight and weights:
+        vertex.weight = _rearranged(node, name, weights[0])
+    for weight in () if vertex.weight else weights:
+        weight.uses[0] += 1
+    return vertex
+
+
+def _rearranged(node: Any, name: str, weight: Weight) -> Weight | None:
+    if name in moves.COPIES or (name in moves.RESHAPES and not weight.is_flipped):
+        return weight
+    if name != "T":
+        shape = output_shape(node, 0)
+        is_matrix = name in moves.PERMUTATIONS and len(shape) == 2
+        if not is_matrix or moves.permutation(Edge(node, 0, 0, shape, shape)) != [1, 0]:
+            return None
+    return Weight(weight.shape, weight.uses, not weight.is_flipped)
 
 
 def with_every_input(vertex: Vertex) -> Vertex:
@@ -95,7 +147,8 @@ def walk(
         if edges is not None:
             sources = [(s[0], s[1] + n) if (s := found[above]) else None for above, n in edges]
             name = operation(node)
-            found[node] = (Vertex(name, sources), 0) if any(sources) or name == REENTRANT else None
+            is_needed = any(sources) or name == REENTRANT
+            found[node] = (_vertex_for(node, name, sources), 0) if is_needed else None
         elif node in known:
             found[node] = known[node]
         elif not (edges := node.next_functions):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gradvar.torch._capture import sequences
 from gradvar.torch._capture.nodes import CUSTOM, Edge, is_pointwise, output_shape
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
 
@@ -338,6 +339,7 @@ _FAMILIES: dict[tuple[str, ...], Move] = {
     ("Flip", "Roll"): _flipped_or_rolled,
     ("Repeat",): _repeated,
     ("PackPaddedSequence",): _packed,
+    sequences.OPERATIONS: sequences.move,
     ("AsStrided",): _strided,
     ("Cat", "Stack"): _joined,
     ("ConstantPadNd",): _padded,

@@ -85,6 +85,10 @@ def output_shape(node: Any, output: int) -> Shape:
     return tuple(node._input_metadata[output].shape)
 
 
+def output_shapes(node: Any) -> list[Shape]:
+    return [tuple(each.shape) for each in node._input_metadata]
+
+
 def attributes(node: Any, prefix: str) -> tuple[str, ...]:
     return _attributes(node.__class__, prefix)
 
@@ -207,6 +211,20 @@ def rerun(node: Any, arriving: Gradients) -> Gradients:
         return _rereading(lambda: _run_custom(node, arriving))
     results = _rereading(lambda: node(*arriving))
     return results if isinstance(results, tuple) else (results,)
+
+
+def before_its_run(node: Any, arriving: Gradients) -> Gradients:
+    """What a node is about to give its inputs. Of a built-in one, only the shapes will be read."""
+    if isinstance(node, BackwardCFunction):
+        return rerun(node, [g if g is None else g.clone() for g in arriving])
+    given = next((g for g in arriving if g is not None), None)
+    wanted = (above and above._input_metadata[output] for above, output in node.next_functions)
+    return [
+        given.new_zeros((), dtype=each.dtype).expand(each.shape)
+        if each and given is not None
+        else None
+        for each in wanted
+    ]
 
 
 class Run(NamedTuple):

@@ -61,9 +61,16 @@ def is_significant(part: Tensor, whole: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Built:
-    """Gradients in a form that only a kernel understands: a convolution's, or a lookup's."""
+    """Gradients in a form that only a kernel understands: a convolution's, or a lookup's.
+
+    Attributes:
+        rank_one: the arguments of `per_sample.dense`, if each sample has just one row of them.
+        statistics: whatever the fused product has found of them already.
+    """
 
     gradients: PerSampleGradients
+    rank_one: tuple[Tensor, Tensor] | None = None
+    statistics: Any = None
 
     def reshaped(self, shape: Shape) -> "Built":
         return Built(self.gradients._reshaped((len(self.gradients), *shape)))
@@ -240,14 +247,17 @@ class Shared:
     Attributes:
         flags: each is set, on the device, if the parts fall short of the tensor's real gradient.
         looped: the operation that was run once per sample for them, if that was costly.
+        direct: further parts, which are in the shape of the one parameter that the tensor is.
     """
 
     parts: list[Part] = field(default_factory=list)
     flags: list[Tensor] = field(default_factory=list)
     looped: str | None = None
+    direct: list[Built] = field(default_factory=list)
 
     def add(self, other: "Shared") -> None:
         self.parts += other.parts
+        self.direct += other.direct
         if other.flags:
             self.flags = list({id(flag): flag for flag in self.flags + other.flags}.values())
         self.looped = self.looped or other.looped
@@ -268,6 +278,8 @@ class Shared:
 
     def blocks(self) -> list[tuple[int, PerSampleGradients]]:
         """The same without padding, if that can be: each with its first flat index, and apart."""
+        if len(self.parts) == 1 and isinstance(self.parts[0], Built):
+            return [(0, self.parts[0].gradients)]
         places: dict[tuple[int, int], Shared] = defaultdict(Shared)
         for part in self.parts:
             if not isinstance(part, Placed):

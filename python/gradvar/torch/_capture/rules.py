@@ -6,7 +6,7 @@ it does not cover, and the operation is then run once per sample.
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,10 +41,15 @@ class Use(NamedTuple):
 Rule = Callable[[Use], Shared | None]
 
 
+def broadcast_axes(edge: Edge) -> tuple[int, ...]:
+    """Those of the output along which a broadcast input varies."""
+    lead = len(edge.output_shape) - len(edge.input_shape)
+    return tuple(lead + axis for axis, size in enumerate(edge.input_shape) if size > 1)
+
+
 def _broadcast(use: Use, other: Tensor | None = None) -> Shared:
     """An input that is broadcast to the output's shape, and then added or multiplied by `other`."""
-    shape, rank = use.edge.input_shape, use.gradient.ndim
-    kept = tuple(rank - len(shape) + axis for axis, size in enumerate(shape) if size > 1)
+    kept = broadcast_axes(use.edge)
     return use.summed(None if other is None else other.expand_as(use.gradient), kept)
 
 
@@ -122,13 +127,18 @@ def _grouped_product(use: Use) -> Shared | None:
     return result
 
 
+def is_plain_convolution(node: Any) -> bool:
+    """Whether a transposed one is the backward of a convolution with the same settings."""
+    return not node._saved_transposed or max(node._saved_output_padding) < min(node._saved_stride)
+
+
 def _convolution(use: Use) -> Shared | None:
     node = use.edge.node
     if use.edge.slot != 1:
         return use.summed(None, (1,)) if use.edge.slot else None
     names = ("stride", "padding", "dilation", "groups")
     settings = {name: getattr(node, f"_saved_{name}") for name in names}
-    if node._saved_transposed and max(node._saved_output_padding) >= min(settings["stride"]):
+    if not is_plain_convolution(node):
         return None
     return factors.convolved(
         use.owners,
@@ -196,11 +206,16 @@ def _bag(use: Use) -> Shared | None:
     )
 
 
+def normalized(edge: Edge) -> Tensor:
+    """What a layer norm multiplies by its weight."""
+    centred: Tensor = edge.saved("input").detach() - edge.saved("result1")
+    return centred.mul_(edge.saved("result2"))
+
+
 def _layer_norm(use: Use) -> Shared | None:
     if use.edge.slot != 1:
         return _broadcast(use) if use.edge.slot else None
-    centred = use.saved("input") - use.saved("result1")
-    return _broadcast(use, centred.mul_(use.saved("result2")))
+    return _broadcast(use, normalized(use.edge))
 
 
 def _rms_norm(use: Use) -> Shared | None:
@@ -225,8 +240,8 @@ def _channel_norm(use: Use) -> Shared | None:
         mean = use.saved("running_mean")
         inverse_deviation = (use.saved("running_var") + epsilon).rsqrt()
     grouped = inputs.reshape(len(inputs), node._saved_group if is_grouped else inputs.shape[1], -1)
-    normalized = (grouped - mean[..., None]).mul_(inverse_deviation[..., None])
-    return use.summed(normalized.view(inputs.shape), (1,))
+    scaled = (grouped - mean[..., None]).mul_(inverse_deviation[..., None])
+    return use.summed(scaled.view(inputs.shape), (1,))
 
 
 _RULES: dict[str, Rule] = {

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from gradvar.torch._capture.axes import Call, SampleAxes
 from gradvar.torch._capture.nodes import Unsupported, operation, output_shape
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
+from gradvar.torch._capture.sequences import packed_rows
 from gradvar.torch._capture.trace import Anchor
 
 _MOST_SAMPLES = 2**31 - 1
@@ -39,8 +40,7 @@ def data_of(value: Any) -> Tensor:
 
 
 def _packed_ids(packed: PackedSequence) -> Ids:
-    sizes = packed.batch_sizes.numpy()
-    ranks = (np.arange(sizes[0]) < sizes[:, None]).nonzero()[1]
+    ranks = packed_rows(tuple(packed.batch_sizes.tolist()))
     return ranks if packed.sorted_indices is None else packed.sorted_indices.cpu().numpy()[ranks]
 
 

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from gradvar.torch._capture import flow, graph, nodes
+from gradvar.torch._capture import flow, fusing, graph, nodes, plan
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.graph import Source, Vertex
 from gradvar.torch._capture.nodes import Gradients, Run, Unsupported
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Shared
+from gradvar.torch._capture.parts import Built, Shared
 
 _numbers = itertools.count()
+_AS_IT_IS = contextlib.nullcontext()
 
 CALLED_TWICE = (
     "one backward() covers several calls of the model, which may or may not hold the same samples; "
@@ -45,6 +46,7 @@ class Backward:
     def __init__(self) -> None:
         self.inbox: dict[Vertex, list[Delivery]] = defaultdict(list)
         self.early: dict[Vertex, Mapping[int, Outcome]] = {}
+        self.stand_ins: dict[Vertex, fusing.StandIn] = {}
         self.traces: dict[Trace, None] = {}  # those that it has reached
         self.walked: dict[Trace, dict[Any, Source]] = defaultdict(dict)  # under create_graph
 
@@ -57,7 +59,12 @@ class Backward:
         if parameter.is_complex():
             raise Unsupported("gradvar measures real parameters only; store it as two real ones")
         trace, deliveries = next(iter(fed.items()), (next(iter(self.traces)), []))
-        return trace, flow.gathered(arrived, deliveries, trace.samples)
+        shared = flow.gathered(arrived, deliveries, trace.samples)
+        return trace, Shared([*shared.parts, *shared.direct], shared.flags, shared.looped)
+
+    def fuse(self, gradients: Built) -> tuple[Tensor, Any]:
+        """Their sum, and their statistics. Only a trace that is `fused` asks for them."""
+        raise NotImplementedError
 
 
 class Trace:
@@ -75,40 +82,47 @@ class Trace:
         parameters: Mapping[str, Tensor],
         current: Callable[[Backward | None], Backward | None],
         has_history: bool = False,
+        fused: bool = False,
     ) -> None:
         self.number, self.samples, self.parameters = next(_numbers), samples, parameters
-        self._current = current
-        self.leaves = {id(parameter): Vertex("", []) for parameter in parameters.values()}
+        self._current, self._is_fused = current, fused
+        self._is_planned = True  # until create_graph gives the settled vertices further consumers
+        self.leaves = {
+            id(parameter): graph.leaf_for(parameter) for parameter in parameters.values()
+        }
         self._arrivals: Counter[int | None] = Counter()  # None counts for every parameter
-        claims = {(a.tensor.grad_fn, a.tensor.output_nr): a.owners for a in anchors}
-        roots: list[Any] = list(dict.fromkeys(node for node, _ in claims))
-        found = self._hook(
+        roots: list[Any] = list(dict.fromkeys(anchor.tensor.grad_fn for anchor in anchors))
+        found, new = self._walk(
             roots, {}, {}, (lambda n: current in n.metadata) if has_history else None
         )
+        for tensor, owners in anchors:
+            if (pair := found[tensor.grad_fn]) and not pair[0].is_weight:
+                pair[0].claims[tensor.output_nr] = owners
+        # The claims also serve a loss that enters below the outputs, through a hidden layer or a
+        # view changed in place.
+        plan.settle(new)
+        for vertex, node in new.items():
+            if not vertex.is_settled or self._wanted(vertex) or graph.is_reentrant(node):
+                self._attach(vertex, node)
         for root in roots:
             root.metadata[current] = True
-            root.register_prehook(self._reach)
-
-        def follow(node: Any) -> bool:
-            return (pair := found[node]) is not None and not pair[0].is_weight
-
-        # A loss may enter below the outputs, through a hidden layer or a view changed in place.
-        claims = {edge: owners for edge, owners in claims.items() if follow(edge[0])}
-        for node, output, owners in graph.foresee(claims, follow):
-            found[node][0].claims[output] = owners  # type: ignore[index]
+            root.register_prehook(functools.partial(self._reach, found[root]))
 
     def arrives_once(self, parameter: Tensor) -> bool:
         """Each reentrant checkpoint hands a parameter its share of the gradient separately."""
         return self._arrivals[id(parameter)] + self._arrivals[None] <= 1
 
-    def _hook(
+    def _walk(
         self,
         roots: list[Any],
         inputs: Mapping[int, Source],
         known: Mapping[Any, Source],
         is_outside: Callable[[Any], bool] | None = None,
-    ) -> dict[Any, Source]:
-        """`inputs` is for a graph inside a reentrant checkpoint: where its inputs come from."""
+    ) -> tuple[dict[Any, Source], dict[Vertex, Any]]:
+        """As `graph.walk`, and the node of each new vertex.
+
+        `inputs` is for a graph inside a reentrant checkpoint: where its inputs come from.
+        """
         ends = set()
 
         def leaf(tensor: Tensor) -> Source:
@@ -120,53 +134,112 @@ class Trace:
             return pair
 
         found = graph.walk(roots, leaf, known, is_outside)
-        for node, pair in found.items():
-            if pair is None or (vertex := pair[0]) in ends or node in known:
-                continue
-            if graph.is_reentrant(node):
-                used = graph.parameters_of(node.run_function)
-                self._arrivals.update([None] if used is None else used)
-                node.run_function = functools.partial(self._recompute, vertex, node.run_function)
-                continue
-            nodes.keep_readable(node)
-            if nodes.consumes_its_state(vertex.operation):
-                node.register_prehook(functools.partial(self._before, vertex))
-            node.register_hook(functools.partial(self._after, vertex))
+        pairs = found.items()
+        return found, {p[0]: n for n, p in pairs if p and p[0] not in ends and n not in known}
+
+    def _hook(
+        self, roots: list[Any], inputs: Mapping[int, Source], known: Mapping[Any, Source]
+    ) -> dict[Any, Source]:
+        found, new = self._walk(roots, inputs, known)
+        for vertex, node in new.items():
+            self._attach(vertex, node)
         return found
 
+    def _attach(self, vertex: Vertex, node: Any) -> None:
+        vertex.is_hooked = True
+        if graph.is_reentrant(node):
+            used = graph.parameters_of(node.run_function)
+            self._arrivals.update([None] if used is None else used)
+            node.run_function = functools.partial(self._recompute, vertex, node.run_function)
+            return
+        nodes.keep_readable(node)
+        if nodes.consumes_its_state(vertex.operation):
+            node.register_prehook(functools.partial(self._before, vertex))
+        elif self._is_fused and vertex.operation in fusing.LAYERS:
+            source = vertex.sources[fusing.LAYERS[vertex.operation][0]]
+            if source and source[0].weight:
+                node.register_prehook(functools.partial(self._stand_in, vertex))
+        node.register_hook(functools.partial(self._after, vertex))
+
+    def _drop_plan(self, vertex: Vertex) -> None:
+        """Hooks the running node and all above it, so that every consumer delivers."""
+        self._is_planned = False
+        pending: list[tuple[Vertex, Any]] = [(vertex, torch._C._current_autograd_node())]
+        while pending:
+            vertex, node = pending.pop()
+            vertex.is_settled = False
+            if not vertex.is_hooked:
+                self._attach(vertex, node)
+            for source, (above, _) in zip(vertex.sources, node.next_functions, strict=True):
+                if source and source[0].is_settled and above.next_functions:
+                    pending.append((source[0], above))
+
+    def _enter(self, vertex: Vertex | None) -> Backward | None:
+        backward = self._current(None)
+        if backward and vertex and (not self._is_planned or torch.is_grad_enabled()):
+            with contextlib.suppress(Exception):  # what is then not announced is refused
+                self._drop_plan(vertex)
+        return backward
+
+    @staticmethod
+    def _wanted(vertex: Vertex) -> list[int]:
+        """The slots whose sources wait for a delivery."""
+        return [slot for slot, s in enumerate(vertex.sources) if s and not s[0].is_settled]
+
     def _outcomes(
-        self, backward: Backward, vertex: Vertex, arriving: Gradients, leaving: Gradients | None
+        self,
+        backward: Backward,
+        vertex: Vertex,
+        arriving: Gradients,
+        leaving: Gradients | None,
+        done: Mapping[int, Outcome],
     ) -> Mapping[int, Outcome]:
         deliveries = backward.inbox.pop(vertex, ())
         if not deliveries and not vertex.claims:
             return {}
         backward.traces[self] = None
-        node = torch._C._current_autograd_node()
-        if torch.is_grad_enabled():
+        if vertex.weight and (only := flow.sole_share(arriving[0], deliveries)) and not only.parts:
+            return {0: only}
+        node, is_recorded = torch._C._current_autograd_node(), torch.is_grad_enabled()
+        if is_recorded:
             vertex = graph.with_every_input(vertex)
+        wanted = [slot for slot in self._wanted(vertex) if slot not in done]
         try:
-            with torch.no_grad():
+            with torch.no_grad() if is_recorded else _AS_IT_IS:
                 if leaving is None:
-                    leaving = nodes.rerun(node, [g if g is None else g.clone() for g in arriving])
+                    leaving = nodes.before_its_run(node, arriving)
                 run = Run(node, vertex.operation, arriving, leaving)
-                return flow.outcomes(run, vertex, deliveries, self.samples)
+                return {**flow.outcomes(run, vertex, deliveries, self.samples, wanted), **done}
         except Exception as error:
-            return dict.fromkeys(range(len(vertex.sources)), reason_for(error))
+            return dict.fromkeys(self._wanted(vertex), reason_for(error))
 
-    def _reach(self, _: Gradients) -> None:
-        if backward := self._current(None):
+    def _reach(self, root: Source, _: Gradients) -> None:
+        if backward := self._enter(root and root[0]):
             backward.traces[self] = None
 
     def _before(self, vertex: Vertex, arriving: Gradients) -> None:
-        if backward := self._current(None):
-            backward.early[vertex] = self._outcomes(backward, vertex, arriving, None)
+        if backward := self._enter(vertex):
+            backward.early[vertex] = self._outcomes(backward, vertex, arriving, None, {})
+
+    def _stand_in(self, vertex: Vertex, arriving: Gradients) -> None:
+        backward, gradient = self._current(None), arriving[0]
+        if backward is None or gradient is None or torch.is_grad_enabled():
+            return
+        # What fails here is tried again after the node has run, and is reported from there.
+        with contextlib.suppress(Exception):
+            deliveries = backward.inbox.get(vertex, [])
+            if mode := fusing.stand_in(vertex, gradient, deliveries, self.samples, backward.fuse):
+                mode.start()
+                backward.stand_ins[vertex] = mode
 
     def _after(self, vertex: Vertex, leaving: Gradients, arriving: Gradients) -> None:
-        if (backward := self._current(None)) is None:
+        if (backward := self._enter(vertex)) is None:
             return
+        mode = backward.stand_ins.pop(vertex, None)
+        done = mode.stop() if mode else {}
         found = backward.early.pop(vertex, None)
         if found is None:
-            found = self._outcomes(backward, vertex, arriving, leaving)
+            found = self._outcomes(backward, vertex, arriving, leaving, done)
         for slot, outcome in found.items():
             if (source := vertex.sources[slot]) and (gradient := leaving[slot]) is not None:
                 flow.deliver(backward.inbox[source[0]], Delivery(source[1], gradient, outcome))

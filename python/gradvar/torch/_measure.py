@@ -1,0 +1,130 @@
+"""One parameter's statistics over one backward pass, in as few calls as can be."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradvar import per_sample
+from gradvar._backend import Array, Result, Term, _native, describe
+from gradvar._core import ARRAY, Accumulator
+from gradvar.per_sample import PerSampleGradients
+from gradvar.torch._capture import Built, Part
+
+# Below this a copy is quicker than a promise of one.
+_LEAST_LAZY_ENTRIES = 2**14
+
+Blocks = list[tuple[int, PerSampleGradients]]
+
+
+class Fused(NamedTuple):
+    """What the fused product found beside the weight's gradient."""
+
+    norms: _native.Tensor
+    moments: Tensor | None
+
+
+def put_squared_norm(array: Array, out: _native.Tensor) -> None:
+    tensor = array.tensor
+    _native.squared_norms(array.device, [Term(ARRAY, None, tensor.as_one_sample())], False, out)
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    if not tensor.numel():
+        return tensor.new_zeros((), dtype=torch.float64)
+    norm = tensor.new_empty((), dtype=torch.float64)
+    put_squared_norm(describe(tensor.reshape(-1), "a gradient"), describe(norm, "norm").tensor)
+    return norm
+
+
+def kept(arrived: Tensor) -> Tensor:
+    """A copy, since `arrived` becomes .grad, which is clipped, reduced or zeroed in place.
+
+    On the CPU the two share their memory until one is written to, which most steps never do. A GPU
+    would then copy outside the user's stream, and NumPy's views would be left behind.
+    """
+    is_large = type(arrived) is Tensor and arrived.numel() >= _LEAST_LAZY_ENTRIES
+    if is_large and arrived.is_cpu and not arrived.is_sparse:
+        storage = arrived.untyped_storage()
+        if storage.resizable() and not storage.is_shared():
+            return arrived._lazy_clone()
+    return arrived.clone()
+
+
+def accumulator_in(count: int, moments: Iterable[Tensor]) -> Accumulator:
+    """One that works in these two tensors, the mean and the squared deviations."""
+    mean, deviations = (describe(tensor.view(-1), "moments") for tensor in moments)
+    return Accumulator(mean.device, count, mean.tensor, deviations.tensor, None)
+
+
+def _empty_accumulator(moments: Result, first: int, gradients: PerSampleGradients) -> Accumulator:
+    """For the block of the parameter that starts at `first`."""
+    size, half = math.prod(gradients.shape[1:]), math.prod(moments.tensor.shape[1:])
+    mean, deviations = (moments.tensor.part(at + first, (size,)) for at in (0, half))
+    return Accumulator(gradients._device(), 0, mean, deviations, None)
+
+
+def is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
+    return gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
+
+
+def moments_of(
+    blocks: Blocks, factor: float, arrived: Tensor, norms: _native.Tensor | None
+) -> Tensor:
+    """The mean and the squared deviations. With one block, it also fills `norms`."""
+    result = Result("torch", blocks[0][1]._device(), (2, *arrived.shape), "float64")
+    moments: Tensor = result.finish()
+    if sum(math.prod(gradients.shape[1:]) for _, gradients in blocks) < arrived.numel():
+        moments.zero_()
+    total = None
+    if not arrived.is_sparse and not is_coarse(blocks[0][1], arrived) and arrived.is_contiguous():
+        total = describe(arrived, "a gradient").tensor
+    for first, gradients in blocks:
+        is_usable = total is not None and total.dtype == gradients._dtype
+        _empty_accumulator(result, first, gradients).update(
+            gradients._scaled(factor),
+            batch_sum=total.part(first, ()) if total and is_usable else None,
+            norms=norms if len(blocks) == 1 else None,
+        )
+    return moments
+
+
+def can_wait(part: Part) -> bool:
+    """Whether the moments are best left until somebody asks. Those of rank-one gradients take a
+    product of their own in any case, and their factors are often far smaller than they are."""
+    if not isinstance(part, Built) or part.rank_one is None:
+        return False
+    size = math.prod(part.gradients.shape[1:])
+    return part.rank_one[0].is_cpu and sum(side.nbytes for side in part.rank_one) < 8 * size
+
+
+def moments_later(part: Part, factor: float, arrived: Tensor) -> Callable[[], Tensor]:
+    assert isinstance(part, Built)
+    assert part.rank_one is not None
+    sides, total = [side.clone() for side in part.rank_one], kept(arrived)
+
+    def moments() -> Tensor:
+        return moments_of([(0, per_sample.dense(*sides))], factor, total, None)
+
+    return moments
+
+
+def fuse(gradients: PerSampleGradients, factor: float, variance: bool) -> tuple[Tensor, Fused]:
+    """The sum of the gradients, without `factor`, and their statistics, from one product."""
+    device, shape = gradients._device(), gradients.shape[1:]
+    like: Tensor = gradients._source.tensor.owner
+    total = like.new_empty(shape, dtype=getattr(torch, gradients._dtype))
+    norms = device.empty(gradients.shape[:1], "float64")
+    moments = Result("torch", device, (2, *shape), "float64") if variance else None
+    _native.fused_product(
+        device,
+        gradients._terms[0].scaled(factor),
+        describe(total, "a gradient").tensor,
+        norms,
+        _empty_accumulator(moments, 0, gradients) if moments else None,
+        0,
+    )
+    return total, Fused(norms, moments.finish() if moments else None)
