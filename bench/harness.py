@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -140,7 +141,7 @@ class Run:
     def goal(
         self, case: str, name: str, value: float, unit: str, least: float = 0, most: float = 0
     ) -> None:
-        """A figure and its goal, which is set for an H100: one of `least` and `most`."""
+        """A figure and its goal: one of `least` and `most`. On a GPU, goals are for an H100."""
         goal, met = (f"<= {most:g}", value <= most) if most else (f">= {least:g}", value >= least)
         print(f"  {case}: {name}: {value:.4g} {unit}; the goal is {goal}", flush=True)
         self._save(case=case, name=name, value=value, unit=unit, goal=goal, met=bool(met))
@@ -166,10 +167,12 @@ def relative_error(result: Any, exact: Any) -> float:
     return float((got - exact).abs().max() / exact.abs().max())
 
 
-_PEAK = """
+_SETUP = """
 def megabytes(field):
     return int(open("/proc/self/status").read().split(field)[1].split()[0]) * 1024 / 1e6
 {setup}
+"""
+_PEAK = """
 open("/proc/self/clear_refs", "w").write("5")  # resets the peak
 before = megabytes("VmRSS:")
 {work}
@@ -177,8 +180,19 @@ print(before, megabytes("VmHWM:"))
 """
 
 
+def _sizes(setup: str, works: Sequence[str], **variables: str) -> list[tuple[float, float]]:
+    program = _SETUP.format(setup=setup) + "".join(_PEAK.format(work=work) for work in works)
+    command, environment = [sys.executable, "-c", program], os.environ | variables
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout
+    pairs = (line.split() for line in printed.splitlines())
+    return [(float(before), float(peak)) for before, peak in pairs]
+
+
 def resident_megabytes(setup: str, work: str) -> tuple[float, float]:
     """In a new process: its size after `setup`, and its peak during `work`."""
-    command = [sys.executable, "-c", _PEAK.format(setup=setup, work=work)]
-    before, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split()
-    return float(before), float(peak)
+    return _sizes(setup, [work])[0]
+
+
+def growth_megabytes(setup: str, works: Sequence[str]) -> list[float]:
+    """What each adds to one new process at its peak, with freed memory given back at once."""
+    return [peak - before for before, peak in _sizes(setup, works, MALLOC_MMAP_THRESHOLD_="65536")]
