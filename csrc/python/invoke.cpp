@@ -3,6 +3,7 @@
 #include <chrono>
 #include <exception>
 #include <memory>
+#include <thread>
 
 #include "core/internal.h"
 
@@ -13,8 +14,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kPollInterval = std::chrono::milliseconds(50);
 
 // A thread keeps its CPU workspace between calls, up to this size: faulting fresh pages in costs
-// as much as a small call's own work.
-constexpr size_t kKeptBytes = 32 << 20;
+// as much as a small call's own work. The fused product takes up to 3 MiB for each of its threads.
+const size_t kKeptBytes = (26 + 3 * size_t{std::thread::hardware_concurrency()}) << 20;
 
 struct HostWorkspace {
   std::unique_ptr<char[]> data;

@@ -153,6 +153,18 @@ def test_a_pass_that_fails_in_a_fused_node_leaves_no_mode_behind():
         assert_report(train_step(model, monitor, inputs), looped(model, inputs), False)
 
 
+def test_an_input_that_is_the_weight_itself():
+    model = nn.Linear(6, 6, bias=False)
+    gradients = []
+    for fused in (False, True):
+        model.zero_grad()
+        inputs = model.weight.detach().requires_grad_()
+        with Monitor(model, fused=fused):
+            squared_error(model(inputs)).mean().backward()
+        gradients.append([inputs.grad, model.weight.grad])
+    torch.testing.assert_close(*gradients)
+
+
 def test_a_refused_step_still_gets_its_gradient():
     model, inputs = layers(), torch.randn(4, 3, 6)
     plain = copy.deepcopy(model)

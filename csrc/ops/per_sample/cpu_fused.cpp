@@ -292,7 +292,10 @@ class Statistics {
 template <class T>
 void fused_task(const FusedTasks& tasks, i64 task, double* scratch, const Worker& worker) {
   int groups_done = 0;
-  if constexpr (sizeof(T) == 4) {
+  // Among two samples, some entry's mean is all but sure to be too large for float32.
+  const reduce::State& state = tasks.job.state;
+  const bool is_hopeless = state.deviations && state.count + tasks.job.product.target.samples <= 2;
+  if (sizeof(T) == 4 && !is_hopeless) {
     Statistics<float> quick(tasks, task, 0, reinterpret_cast<float*>(scratch), worker);
     if (quick.run()) return;
     groups_done = quick.groups_done();

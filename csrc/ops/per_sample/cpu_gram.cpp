@@ -27,24 +27,24 @@ GRADVAR_INLINE Vector<T> sum_each(Vector<T>* vectors) {
 }
 
 // entries[r * kColumns + c] += <row r, column c>, over `steps` vectors.
-template <class T>
+template <int Rows, class T>
 __attribute__((noinline)) void add_inner_products(const T* const* rows, const T* const* columns,
                                                   i64 steps, const u64* lines, T* entries) {
-  constexpr int kWidth = kLanes<T>, kWhole = kEntries / kWidth * kWidth;
-  Vector<T> sums[kEntries] = {};
+  constexpr int kCount = Rows * kColumns, kWidth = kLanes<T>, kWhole = kCount / kWidth * kWidth;
+  Vector<T> sums[kCount] = {};
   _Pragma("GCC unroll 1") for (i64 step = 0; step < steps; ++step) {
     __builtin_prefetch(reinterpret_cast<const void*>(lines[step / 2]), 0, 2);
-    Vector<T> row[kRows];
-    GRADVAR_UNROLL for (int r = 0; r < kRows; ++r) row[r] = load(rows[r] + step * kWidth);
+    Vector<T> row[Rows];
+    GRADVAR_UNROLL for (int r = 0; r < Rows; ++r) row[r] = load(rows[r] + step * kWidth);
     GRADVAR_UNROLL for (int c = 0; c < kColumns; ++c) {
       const Vector<T> column = load(columns[c] + step * kWidth);
-      GRADVAR_UNROLL for (int r = 0; r < kRows; ++r) sums[r * kColumns + c] += row[r] * column;
+      GRADVAR_UNROLL for (int r = 0; r < Rows; ++r) sums[r * kColumns + c] += row[r] * column;
     }
   }
   GRADVAR_UNROLL for (int i = 0; i < kWhole; i += kWidth) {
     store(entries + i, load(entries + i) + sum_each<T, kWidth>(sums + i));
   }
-  if constexpr (kWhole < kEntries) {
+  if constexpr (kWhole < kCount) {
     using Half = Vector<T, kWidth / 2>;
     struct Halves {
       Half low, high;
@@ -151,8 +151,8 @@ void own_grams(const OwnGrams& job, i64 first, i64 end, i64 part, T* scratch) {
     T* const gram = grams[chunk.side];
     for_tiles([&](i64 row, i64 column, i64 at) {
       if (chunk.features.first == 0) clear(gram + at, kEntries);
-      add_inner_products(rows + row, rows + column, steps, ahead.take(ceil_div(steps, 2)),
-                         gram + at);
+      const auto add = depth - row > 2 ? add_inner_products<kRows, T> : add_inner_products<2, T>;
+      add(rows + row, rows + column, steps, ahead.take(ceil_div(steps, 2)), gram + at);
     });
     if (later.sample == chunk.sample) continue;
 

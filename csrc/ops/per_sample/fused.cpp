@@ -134,7 +134,11 @@ bool suits_fusing(const Call& call, const Gradients& gradients) {
 
 void fuse(Call& call, const Gradients& gradients, const Outputs& outputs) {
   const Call::Scope scope(call);
-  const i64 round = call.on_gpu() ? kSlabSamples : kRoundSamples;
+  // Each tile keeps a norm for each sample of a round.
+  const i64 tiles =
+      gradients.rows / product_of(gradients).group_rows + (gradients.parameters() >> 15);
+  const i64 slabs = call.on_gpu() ? 1 : chunk_bytes(call) / (8 * tiles * kSlabSamples);
+  const i64 round = std::clamp(slabs * kSlabSamples, kSlabSamples, kRoundSamples);
   double* spare_norms = call.reserve<double>(std::min(round, gradients.samples));
   const auto run = call.on_gpu() ? (gradients.is_double ? run_on_gpu<double> : run_on_gpu<float>)
                                  : (gradients.is_double ? run_on_cpu<double> : run_on_cpu<float>);

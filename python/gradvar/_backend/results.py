@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ class Result:
     def _from_host(self, array: Any) -> Any:
         is_bfloat16 = self.tensor.dtype == "bfloat16"
         if self._library == "torch":
-            torch = importlib.import_module("torch")
+            torch = sys.modules["torch"]
             tensor = torch.from_numpy(array)
             return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
         if self._library == "jax":

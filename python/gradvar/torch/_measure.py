@@ -11,7 +11,7 @@ from gradvar import per_sample
 from gradvar._backend import Array, Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import Built, Part
+from gradvar.torch._capture import Built
 
 # Below this a copy is quicker than a promise of one.
 _LEAST_LAZY_ENTRIES = 2**14
@@ -71,10 +71,16 @@ def is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
     return gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
 
 
+def add_norms(blocks: Blocks, factor: float, norms: _native.Tensor) -> None:
+    for _, gradients in blocks:
+        terms = [term.scaled(factor) for term in gradients._terms]
+        _native.squared_norms(gradients._device(), terms, True, norms)
+
+
 def moments_of(
     blocks: Blocks, factor: float, arrived: Tensor, norms: _native.Tensor | None
 ) -> Tensor:
-    """The mean and the squared deviations. With one block, it also fills `norms`."""
+    """The mean and the squared deviations. It also fills `norms`, which start as zeros."""
     result = Result("torch", blocks[0][1]._device(), (2, *arrived.shape), "float64")
     moments: Tensor = result.finish()
     if sum(math.prod(gradients.shape[1:]) for _, gradients in blocks) < arrived.numel():
@@ -89,20 +95,21 @@ def moments_of(
             batch_sum=total.part(first, ()) if total and is_usable else None,
             norms=norms if len(blocks) == 1 else None,
         )
+    if norms and len(blocks) > 1:
+        add_norms(blocks, factor, norms)
     return moments
 
 
-def can_wait(part: Part) -> bool:
+def can_wait(part: Built) -> bool:
     """Whether the moments are best left until somebody asks. Those of rank-one gradients take a
     product of their own in any case, and their factors are often far smaller than they are."""
-    if not isinstance(part, Built) or part.rank_one is None:
+    if part.rank_one is None:
         return False
     size = math.prod(part.gradients.shape[1:])
     return part.rank_one[0].is_cpu and sum(side.nbytes for side in part.rank_one) < 8 * size
 
 
-def moments_later(part: Part, factor: float, arrived: Tensor) -> Callable[[], Tensor]:
-    assert isinstance(part, Built)
+def moments_later(part: Built, factor: float, arrived: Tensor) -> Callable[[], Tensor]:
     assert part.rank_one is not None
     sides, total = [side.clone() for side in part.rank_one], kept(arrived)
 

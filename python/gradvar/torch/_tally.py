@@ -14,9 +14,10 @@ from torch import Tensor
 
 from gradvar._backend import Array, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator, snr_from_totals
-from gradvar.torch._capture import Built, Shared, Trace, Unsupported, wide_type
+from gradvar.torch._capture import MOST_AXES, Built, Shared, Trace, Unsupported, wide_type
 from gradvar.torch._measure import (
     accumulator_in,
+    add_norms,
     can_wait,
     is_coarse,
     kept,
@@ -135,29 +136,28 @@ class Tally:
                 f"it or its layer is not on {call.table.device}; use a Monitor per device"
             )
         norms = call.array.tensor.part(row * (samples + 1), (samples,))
-        part, is_alone = shared.parts[0], len(shared.parts) == 1
-        is_put_off = self._variance and is_alone and can_wait(part)
-        if is_put_off:
-            running.later = moments_later(part, factor, arrived)
-        if is_alone and isinstance(part, Built) and part.statistics:
-            found, running.moments = part.statistics
-            _native.materialize(first._device(), [Term(ARRAY, None, found)], norms)
+        only = shared.parts[0] if len(shared.parts) == 1 else None
+        built = only if isinstance(only, Built) else None
+        is_put_off = self._variance and built is not None and can_wait(built)
+        if built and built.statistics:
+            running.moments = built.statistics.moments
+            _native.materialize(first._device(), [Term(ARRAY, None, built.statistics.norms)], norms)
             self.fused.add(name)
+        elif self._variance and not is_put_off:
+            running.moments = moments_of(blocks, factor, arrived, norms)
         else:
-            has_moments = self._variance and not is_put_off
-            if has_moments:
-                running.moments = moments_of(blocks, factor, arrived, norms)
-            for _, each in () if has_moments and len(blocks) == 1 else blocks:
-                _native.squared_norms(each._device(), each._scaled(factor)._terms, True, norms)
+            add_norms(blocks, factor, norms)
 
-        is_blurred = is_coarse(first, arrived) and (
-            self._variance or arrived.numel() <= _FEW_ENTRIES
-        )
-        if not is_blurred and not arrived.is_sparse and arrived.ndim < 8:
+        is_few = arrived.numel() <= _FEW_ENTRIES
+        is_blurred = (self._variance or is_few) and is_coarse(first, arrived)
+        if not is_blurred and not arrived.is_sparse and arrived.ndim < MOST_AXES:
             # Now, while it is in the cache. Most steps have no further pass.
             put_squared_norm(describe(arrived, name), norms.part(samples, ()))
             running.is_in_table = True
-        if not self._variance and is_blurred:
+        # Last, because asking for the address of a tensor that has been `kept` would copy it.
+        if built and is_put_off:
+            running.later = moments_later(built, factor, arrived)
+        elif not self._variance and is_blurred:
             running.total = (first if first.shape[1:] == arrived.shape else shared.built()).sum()
         elif not self._variance:
             running.total = kept(arrived)

@@ -2,17 +2,17 @@
 
 from gradvar.torch._capture.nodes import Unsupported
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Built, Part, Shared, wide_type
+from gradvar.torch._capture.parts import MOST_AXES, Built, Shared, wide_type
 from gradvar.torch._capture.samples import Samples, data_of, tensors_in
 from gradvar.torch._capture.trace import CALLED_TWICE, Anchor, Backward, Trace, reason_for
 
 __all__ = [
     "CALLED_TWICE",
+    "MOST_AXES",
     "Anchor",
     "Backward",
     "Built",
     "Owners",
-    "Part",
     "Samples",
     "Shared",
     "Trace",

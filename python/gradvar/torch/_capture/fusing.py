@@ -42,6 +42,10 @@ def stand_in(
     built = flow.directly(vertex, edge, gradient, owners, samples) if owners else None
     if built is None:
         return None
+    # The two products are told apart by their operands' addresses.
+    inputs, matrix = edge.saved(saved), edge.saved("weight" if saved == "input" else "mat2")
+    if inputs.data_ptr() in (gradient.data_ptr(), None if matrix is None else matrix.data_ptr()):
+        return None
 
     def product() -> tuple[Tensor, Built]:
         total, statistics = fuse(built)
@@ -49,7 +53,7 @@ def stand_in(
         total = total.view(shape[::-1]).t() if weight.is_flipped else total.view(shape)
         return total, replace(built, statistics=statistics)
 
-    return StandIn(slot, gradient, edge.saved(saved), product)
+    return StandIn(slot, gradient, inputs, product)
 
 
 class StandIn(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -83,7 +87,7 @@ class StandIn(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_wanted = func is _MM or (func is _CONVOLUTION and args[-1][1])
-        if is_wanted and not types and not self._done and self._factors[0] != self._factors[1]:
+        if is_wanted and not types and not self._done:
             # A failure comes again when the parameter is measured, and is reported from there.
             with contextlib.suppress(MemoryError, ValueError, RuntimeError):
                 factors = args[0].data_ptr(), args[1].data_ptr()
