@@ -87,8 +87,8 @@ def ghost_clipping(case: Case) -> Step:
                     dense = nn.Linear(*part.weight.shape, device=part.weight.device)
                     dense.weight.data, dense.bias = part.weight.data.T.contiguous(), part.bias
                     setattr(parent, name, dense)
-                elif name == "relative_attention_bias":
-                    part.requires_grad_(False)
+                elif name in ("relative_attention_bias", "shared"):  # T5 never calls the second
+                    part.weight = nn.Parameter(part.weight.detach(), False)
                 elif isinstance(part, nn.Embedding):
                     part.weight = nn.Parameter(
                         part.weight.detach().clone(), part.weight.requires_grad

@@ -131,6 +131,11 @@ def _mean_and_variance(gradients: Any) -> Any:
     return (moments.mean, moments.variance)[1]
 
 
+def _fill_tables(weight: Any) -> None:
+    """What a `Moments` holds, and the mean and variance that it hands out, in new memory."""
+    _ = [torch.from_numpy(np.empty(weight.shape)).zero_() for _ in range(4)]
+
+
 def _layer(
     run: Run, case: str, layer: nn.Module, x: Any, delta: Any, build: Any, by_hand: Any
 ) -> None:
@@ -146,6 +151,8 @@ def _layer(
         if len(x) * layer.weight.nbytes < 2**30:  # both form every gradient
             contenders["Opacus"] = lambda: reduce(_opacus(layer, x, delta))
             contenders["BackPACK"] = functools.partial(_backpack, work, layer, x, delta)
+        if work == "moments" and isinstance(layer, nn.Embedding) and not run.on_gpu:
+            contenders["plain fill of four tables"] = functools.partial(_fill_tables, layer.weight)
         if work == "norms" and not isinstance(layer, nn.Conv2d):
             contenders["Opacus, ghost"] = functools.partial(_opacus_ghost, layer, x, delta)
         return contenders

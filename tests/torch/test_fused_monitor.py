@@ -41,7 +41,7 @@ def routed(self, x):
 # The model, and the parameters whose product is gradvar's. The input is (5, 6, 6).
 MODELS = {
     "dense": lambda: (layers(), {"0.weight", "2.weight"}),
-    "one position": lambda: (nn.Sequential(nn.Flatten(), nn.Linear(36, 30)), {"1.weight"}),
+    "one position": lambda: (nn.Sequential(nn.Flatten(), nn.Linear(36, 30)), set()),
     "as it lies, and turned": lambda: (
         Model(lambda s, x: (x @ s.a).tanh() @ s.b.T, a=weight(6, 6), b=weight(4, 6)),
         {"a", "b"},
@@ -139,7 +139,7 @@ def test_variances_at_a_large_mean():
 
 
 def test_a_pass_that_fails_in_a_fused_node_leaves_no_mode_behind():
-    model, inputs = nn.Linear(6, 2), torch.randn(4, 6)
+    model, inputs = nn.Conv1d(6, 2, 2), torch.randn(4, 6, 3)
 
     def fail(_):
         raise KeyError("the user's own")
@@ -154,11 +154,11 @@ def test_a_pass_that_fails_in_a_fused_node_leaves_no_mode_behind():
 
 
 def test_an_input_that_is_the_weight_itself():
-    model = nn.Linear(6, 6, bias=False)
+    model = Model(lambda s, x: x @ s.weight.T, weight=weight(6, 6))
     gradients = []
     for fused in (False, True):
         model.zero_grad()
-        inputs = model.weight.detach().requires_grad_()
+        inputs = model.weight.detach().view(3, 2, 6).requires_grad_()
         with Monitor(model, fused=fused):
             squared_error(model(inputs)).mean().backward()
         gradients.append([inputs.grad, model.weight.grad])
@@ -189,9 +189,9 @@ def test_a_penalty_whose_first_pass_starts_anywhere(fused, start):
         own = squared_error(model(x))
         (slope,) = torch.autograd.grad(model.seen.pop(start).sum(), x, create_graph=True)
         model.seen.clear()
-        return own + slope.square().sum(1)
+        return own + slope.square().sum((1, 2))
 
-    model, inputs = Model(forward, layers=mlp(), seen={}), torch.randn(6, 5)
+    model, inputs = Model(forward, layers=mlp(), seen={}), torch.randn(6, 2, 5)
     wide = copy.deepcopy(model).double()
     rows = [
         torch.autograd.grad(losses(wide, x[None]).sum(), list(wide.parameters()))
@@ -204,11 +204,10 @@ def test_a_penalty_whose_first_pass_starts_anywhere(fused, start):
         assert_report(monitor.step(), expected, True)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_moments_that_are_read_late_are_those_of_their_own_step(fused):
-    model, inputs = nn.Linear(200, 100), torch.randn(6, 200)
+def test_moments_that_are_read_late_are_those_of_their_own_step():
+    model, inputs = nn.Linear(300, 600), torch.randn(30, 300)
     expected = looped(model, inputs)
-    with Monitor(model, variance=True, fused=fused) as monitor:
+    with Monitor(model, variance=True) as monitor:
         report = train_step(model, monitor, inputs)
         inputs.normal_()
         model.zero_grad(set_to_none=False)

@@ -1,5 +1,6 @@
 """One parameter's statistics over one backward pass, in as few calls as can be."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -50,7 +51,8 @@ def kept(arrived: Tensor) -> Tensor:
     if is_large and arrived.is_cpu and not arrived.is_sparse:
         storage = arrived.untyped_storage()
         if storage.resizable() and not storage.is_shared():
-            return arrived._lazy_clone()
+            with contextlib.suppress(RuntimeError):  # for pinned memory, say
+                return arrived._lazy_clone()
     return arrived.clone()
 
 
@@ -111,7 +113,9 @@ def can_wait(part: Built) -> bool:
 
 def moments_later(part: Built, factor: float, arrived: Tensor) -> Callable[[], Tensor]:
     assert part.rank_one is not None
-    sides, total = [side.clone() for side in part.rank_one], kept(arrived)
+    # The inputs may be the user's own memory, which is left as it is.
+    gradient, total = part.gradients._source.tensor.owner, kept(arrived)
+    sides = [kept(side) if side is gradient else side.clone() for side in part.rank_one]
 
     def moments() -> Tensor:
         return moments_of([(0, per_sample.dense(*sides))], factor, total, None)

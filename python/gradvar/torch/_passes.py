@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture import CALLED_TWICE, Backward, Built, Trace, Unsupported, reason_for
-from gradvar.torch._measure import Fused, can_wait, fuse
+from gradvar.per_sample import PerSampleGradients
+from gradvar.torch._capture import CALLED_TWICE, Backward, Trace, Unsupported, reason_for
+from gradvar.torch._measure import Fused, fuse
 from gradvar.torch._tally import Tally
 
 _NOT_TRACED = (
@@ -55,9 +56,8 @@ class Pass(Backward):
     def is_ignored(self) -> bool:
         return self.is_excused and not self.traces and not self.objection
 
-    def fuse(self, gradients: Built) -> tuple[Tensor, Fused]:
-        factor = len(gradients.gradients) if self._is_mean else 1
-        return fuse(gradients.gradients, factor, self._variance and not can_wait(gradients))
+    def fuse(self, gradients: PerSampleGradients) -> tuple[Tensor, Fused]:
+        return fuse(gradients, len(gradients) if self._is_mean else 1, self._variance)
 
     def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         if not self.arrived:

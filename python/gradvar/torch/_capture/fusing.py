@@ -6,13 +6,13 @@ and whatever does not match is simply left to PyTorch.
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradvar._core import PerSampleGradients
 from gradvar.torch._capture import flow
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.graph import Vertex
@@ -25,7 +25,7 @@ LAYERS = {"Mm": (1, "self"), "Addmm": (2, "mat1"), "Convolution": (1, "input")}
 _MM = torch.ops.aten.mm.default
 _CONVOLUTION = torch.ops.aten.convolution_backward.default
 
-Fuse = Callable[[Built], tuple[Tensor, Any]]
+Fuse = Callable[[PerSampleGradients], tuple[Tensor, Any]]
 
 
 def stand_in(
@@ -40,7 +40,8 @@ def stand_in(
     edge = Edge(node, 0, slot, gradient.shape, output_shape(*node.next_functions[slot]))
     owners = flow.owners_of(vertex, 0, deliveries, gradient)
     built = flow.directly(vertex, edge, gradient, owners, samples) if owners else None
-    if built is None:
+    # With one position, the statistics repeat no product, and PyTorch's own is the quicker.
+    if built is None or built.rank_one:
         return None
     # The two products are told apart by their operands' addresses.
     inputs, matrix = edge.saved(saved), edge.saved("weight" if saved == "input" else "mat2")
@@ -48,10 +49,10 @@ def stand_in(
         return None
 
     def product() -> tuple[Tensor, Built]:
-        total, statistics = fuse(built)
+        total, statistics = fuse(built.gradients)
         shape, total = edge.input_shape, total.to(gradient.dtype)
         total = total.view(shape[::-1]).t() if weight.is_flipped else total.view(shape)
-        return total, replace(built, statistics=statistics)
+        return total, Built(built.gradients, statistics=statistics)
 
     return StandIn(slot, gradient, inputs, product)
 

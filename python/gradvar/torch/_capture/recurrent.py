@@ -37,7 +37,7 @@ class _Dense(NamedTuple):
     weight: int
     bias: int | None
     inputs: list[Tensor]
-    outputs: list[Tensor]
+    outputs: list[Tensor]  # none if their gradient is that of the use before
 
 
 def _as_rows(node: object, steps: Tensor) -> Tensor:
@@ -101,8 +101,10 @@ def _direction(
     def apply(dense: _Dense, rows: Tensor) -> Tensor:
         bias = None if dense.bias is None else net.weights[dense.bias]
         dense.inputs.append(rows)
-        dense.outputs.append(functional.linear(rows, net.weights[dense.weight], bias))
-        return dense.outputs[-1]
+        outputs = functional.linear(rows, net.weights[dense.weight], bias)
+        if net.mode == _GRU or dense.weight != first + 1:  # the others just add their two products
+            dense.outputs.append(outputs)
+        return outputs
 
     steps = apply(use(0, 2), inputs).split(list(net.sizes))  # type: ignore[no-untyped-call]
     recurrent, projection = use(1, 3), use(count - 1, None) if has_projection else None
@@ -131,6 +133,10 @@ def _run_again(net: _Network) -> tuple[list[Tensor], list[_Dense]]:
         rows = torch.cat([outputs for outputs, _ in results], 1)
         states += [state for _, state in results]
     return [rows, *map(torch.stack, zip(*states, strict=True))], uses
+
+
+def _joined(steps: list[Tensor]) -> Tensor:
+    return steps[0].detach() if len(steps) == 1 else torch.cat(steps)
 
 
 def _agrees(rows: Tensor, real: Tensor) -> bool:
@@ -169,8 +175,9 @@ def factors_of(
     ids = np.broadcast_to(of_sequences.ids, net.sizes[:1])[sequences.packed_rows(net.sizes)]
     of_rows, found = Owners.along(ids, 0, 3), {}
     for dense in uses:
-        delta = torch.cat([next(gradients) for _ in dense.outputs]).unsqueeze(2)
-        inputs = torch.cat(dense.inputs).unsqueeze(1)
+        if dense.outputs:
+            delta = _joined([next(gradients) for _ in dense.outputs]).unsqueeze(2)
+        inputs = _joined(dense.inputs).unsqueeze(1)
         for index, other, kept in ((dense.weight, inputs, (1, 2)), (dense.bias, None, (1,))):
             if index is not None and (slot := index + 1) in slots:
                 found[slot] = shared = factors.summed(of_rows, samples, delta, other, kept)

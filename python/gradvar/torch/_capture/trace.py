@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from gradvar._core import PerSampleGradients
 from gradvar.torch._capture import flow, fusing, graph, nodes, plan
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.graph import Source, Vertex
 from gradvar.torch._capture.nodes import Gradients, Run, Unsupported
 from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import Built, Shared
+from gradvar.torch._capture.parts import Shared
 
 _numbers = itertools.count()
 _AS_IT_IS = contextlib.nullcontext()
@@ -62,7 +63,7 @@ class Backward:
         shared = flow.gathered(arrived, deliveries, trace.samples)
         return trace, Shared([*shared.parts, *shared.direct], shared.flags, shared.looped)
 
-    def fuse(self, gradients: Built) -> tuple[Tensor, Any]:
+    def fuse(self, gradients: PerSampleGradients) -> tuple[Tensor, Any]:
         """Their sum, and their statistics. Only a trace that is `fused` asks for them."""
         raise NotImplementedError
 
