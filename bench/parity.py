@@ -63,6 +63,7 @@ def _interrupt_delay(work: Contender) -> float:
         sent.append(time.perf_counter())
         os.kill(os.getpid(), signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     timer = threading.Timer(1.0, interrupt)
     timer.start()
     try:
