@@ -18,7 +18,7 @@ Contender = Callable[[], Any]
 _SETTLE_SECONDS = 0.05
 _ROUND_SECONDS = 0.1
 _ENOUGH_SECONDS = 2.5  # of samples from a slow contender
-_GPU_ROUND_SECONDS = 0.02
+_SHORT_ROUND_SECONDS = 0.02
 _BATCH_SECONDS = 0.005  # of calls between two events on a GPU
 
 
@@ -79,18 +79,25 @@ class Run:
         calls = 1 if self.quick else int(_BATCH_SECONDS / max(alone, 1e-5))
         return _between_events(contender, calls) if calls > 1 else alone
 
-    def time(self, contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
-        """Median seconds. Contenders take turns, so that a noisy spell slows them all."""
+    def time(
+        self, contenders: Mapping[str, Contender], rounds: int = 5, one_pool: bool = False
+    ) -> dict[str, float]:
+        """Median seconds. Contenders take turns, so that a noisy spell slows them all.
+
+        Those with `one_pool` of threads need no pause between them, and so take short turns.
+        """
         samples: dict[str, list[float]] = {name: [] for name in contenders}
         settle, length = (
-            (0, _GPU_ROUND_SECONDS) if self.on_gpu else (_SETTLE_SECONDS, _ROUND_SECONDS)
+            (0, _SHORT_ROUND_SECONDS)
+            if self.on_gpu or one_pool
+            else (_SETTLE_SECONDS, _ROUND_SECONDS)
         )
         for _ in range(1 if self.quick else rounds):
             for name, contender in contenders.items():
                 if self.quick:
                     samples[name].append(self._seconds(contender))
                     continue
-                if sum(samples[name]) > _ENOUGH_SECONDS:
+                if sum(samples[name]) > _ENOUGH_SECONDS and not one_pool:
                     continue
                 time.sleep(settle)
                 deadline = time.perf_counter() + length
@@ -105,6 +112,7 @@ class Run:
         contenders: Mapping[str, Contender],
         error: Callable[[Any], float] | None = None,
         rounds: int = 5,
+        one_pool: bool = False,
     ) -> dict[str, float]:
         """Times each against the first. A yardstick, which has no error, returns None."""
         errors, working = {}, {}
@@ -123,7 +131,7 @@ class Run:
             working[name] = contender
             errors[name] = error(result) if error and result is not None else None
             del result
-        seconds = self.time(working, rounds)
+        seconds = self.time(working, rounds, one_pool)
         first = next(iter(seconds))
         print(f"\n{case}\n  {'':<28}{'ms':>11}{'ratio':>9}{'rel. error':>12}")
         for name, value in seconds.items():

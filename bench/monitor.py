@@ -72,7 +72,8 @@ def _measure(run: Run, name: str) -> None:
         steps |= {"hooks": _hooked(case, False), "hooks, variances": _hooked(case, True)}
         steps["Opacus, ghost clipping"] = peers.ghost_clipping(case)
     error = functools.partial(relative_error, exact=case.exact_norms())
-    seconds = run.compare(f"a step of {name}", _in_turn(case, steps), error, rounds=13)
+    rounds = 8 if case.autocast or not case.goals else 20
+    seconds = run.compare(f"a step of {name}", _in_turn(case, steps), error, rounds, one_pool=True)
     for mode, goal in zip(MODES, () if run.on_gpu else case.goals, strict=False):
         run.goal(name, mode, seconds[mode] / seconds["plain step"], "steps", most=goal)
     if name in ("MLP", "LeNet"):
