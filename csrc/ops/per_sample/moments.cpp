@@ -17,18 +17,6 @@ constexpr i64 kRoundSamples = 4096;
 
 i64 width_of(product::Band band) { return band.rows * band.columns; }
 
-// The sum of some gradients that lie in a buffer, into that of the outputs.
-template <class T>
-void sum_formed(Call& call, const T* buffer, i64 samples, i64 width, double factor, void* sum,
-                bool accumulate) {
-  product::run<T>(
-      call, product::Elementwise{dense_rows(buffer, width),
-                                 {},
-                                 1 / factor,
-                                 {samples, 1, nullptr, {0, width, 1}, sum, accumulate, nullptr},
-                                 1});
-}
-
 // Forms a band's gradients a few samples at a time. The outputs start at that band. Their state
 // may lie in the workspace, so `folds` says whether there is one.
 template <class T>
@@ -46,8 +34,8 @@ void fold_band(Call& call, const Gradients& gradients, product::Band band, i64 s
                         band.first_row > 0);
     }
     if (own.sum) {
-      sum_formed(call, buffer, slice.samples, width, slice.terms[0].factor, own.sum,
-                 own.adds_to_sum);
+      product::sum_rows(call, buffer, slice.samples, width, 1 / slice.terms[0].factor, own.sum,
+                        own.adds_to_sum);
     }
     if (folds) {
       reduce::fold(call, dense_rows(buffer, width), slice.samples, own.state, own.groups,
@@ -94,8 +82,8 @@ double sum_groups(Call& call, const Gradients& gradients, product::Band band, Ou
   form_into<T>(call, gradients,
                {gradients.samples, outputs, nullptr, band, buffer, false, nullptr});
   if (own.sum) {
-    sum_formed(call, buffer, outputs, width_of(band), gradients.terms[0].factor, own.sum,
-               own.adds_to_sum);
+    product::sum_rows(call, buffer, outputs, width_of(band), 1 / gradients.terms[0].factor, own.sum,
+                      own.adds_to_sum);
   }
   own.groups.energies = nullptr;  // these rows are not samples
   reduce::fold(call, dense_rows(buffer, width_of(band)), outputs, {0, totals, nullptr}, own.groups);
@@ -164,7 +152,7 @@ void rank_one_moments(Call& call, const Gradients& gradients, const Outputs& out
     } else {
       form_sum<T>(call, gradients, band, totals, false);
       if (own.sum)
-        sum_formed(call, reinterpret_cast<T*>(totals), 1, width_of(band), 1, own.sum, true);
+        product::sum_rows(call, reinterpret_cast<T*>(totals), 1, width_of(band), 1, own.sum, true);
     }
     form_sum<T>(call, squared, band, squares, false);
     for_each_row(call, job, band.rows, band.columns, GRADVAR_DISPATCH(merge_rank_one_rows<T>));

@@ -42,12 +42,7 @@ void weighted_sum(Call& call, const Gradients& gradients, const double* weights,
   T* partial = call.reserve<T>(parts * parameters);
   form_into<T>(call, gradients,
                {samples, parts, weights, gradients.whole(), partial, false, nullptr});
-  product::run<T>(call,
-                  product::Elementwise{dense_rows(partial, parameters),
-                                       {},
-                                       1,
-                                       {parts, 1, nullptr, gradients.whole(), sum, false, nullptr},
-                                       1});
+  product::sum_rows(call, partial, parts, parameters, 1, sum, false);
 }
 
 }  // namespace

@@ -142,13 +142,7 @@ void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, c
     const Tally own{tally.centred, kGroups, per_sample::advanced(products, task * kEntries)};
     add_strips<T>(single, parameters, own, {kHeight, kWidth, task, tasks}, diagonal);
   });
-  product::run<double>(
-      call,
-      product::Elementwise{dense_rows(products, kEntries),
-                           {},
-                           1,
-                           {tasks, 1, nullptr, {0, kEntries, 1}, tally.products, true, nullptr},
-                           1});
+  product::sum_rows(call, products, tasks, kEntries, 1, tally.products, true);
 }
 
 template void add_by_pairs<float>(Call&, const std::vector<const Gradients*>&, const Tally&,

@@ -16,6 +16,14 @@ void run(Call& call, Elementwise job);
 template <class T>
 void run(Call& call, Scatter job);
 
+// sum (+)= factor * the sum of `count` dense rows of `width` elements.
+template <class T>
+void sum_rows(Call& call, const T* rows, i64 count, i64 width, double factor, void* sum,
+              bool accumulate) {
+  const Target target{count, 1, nullptr, {0, width, 1}, sum, accumulate, nullptr};
+  run<T>(call, Elementwise{dense_rows(rows, width), {}, factor, target, 1});
+}
+
 // ---- For kernels that do more with a product's tiles than to store them
 
 // Tiles shrink until there are about this many tasks. That may not depend on the thread count.

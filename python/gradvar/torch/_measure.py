@@ -75,8 +75,7 @@ def is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
 
 def add_norms(blocks: Blocks, factor: float, norms: _native.Tensor) -> None:
     for _, gradients in blocks:
-        terms = [term.scaled(factor) for term in gradients._terms]
-        _native.squared_norms(gradients._device(), terms, True, norms)
+        _native.squared_norms(gradients._device(), gradients._scaled(factor)._terms, True, norms)
 
 
 def moments_of(

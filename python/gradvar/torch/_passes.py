@@ -60,11 +60,11 @@ class Pass(Backward):
         return fuse(gradients, len(gradients) if self._is_mean else 1, self._variance)
 
     def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
-        if not self.arrived:
-            self.accumulates = _is_accumulated()
         if torch.is_grad_enabled():  # under create_graph
             with torch.no_grad():
                 return self.receive(name, parameter, gradient.detach())
+        if not self.arrived:
+            self.accumulates = _is_accumulated()
         is_again, self.arrived[name] = name in self.arrived, parameter
         if name in self._held:
             self._held[name] = self._held[name].to_dense() + gradient

@@ -49,13 +49,13 @@ class _Running:
     total: Tensor | None = None
     factor: float = 1.0  # that `total` still lacks
     moments: Any = None  # the two as tensors
-    later: Callable[[], Tensor] | None = None  # gives the moments, which have been put off
+    put_off: Callable[[], Tensor] | None = None  # gives the moments, if they are not made yet
     is_in_table: bool = False  # whether its call's table has the squared norm of all its sum
     flags: list[Tensor] = field(default_factory=list)
 
     def finished(self) -> Any:
-        if self.later is not None:
-            self.moments, self.later = self.later(), None
+        if self.put_off is not None:
+            self.moments, self.put_off = self.put_off(), None
         return self.moments
 
     def merge(self, later: "_Running") -> None:
@@ -64,7 +64,7 @@ class _Running:
             self.is_in_table = later.is_in_table and not self.count
         if not self.count:
             self.total, self.factor, self.moments = later.total, later.factor, later.moments
-            self.later = later.later
+            self.put_off = later.put_off
         elif later.finished() is not None:
             own = accumulator_in(self.count, self.finished())
             own.merge(accumulator_in(later.count, later.moments))
@@ -156,7 +156,7 @@ class Tally:
             running.is_in_table = True
         # Last, because asking for the address of a tensor that has been `kept` would copy it.
         if built and is_put_off:
-            running.later = moments_later(built, factor, arrived)
+            running.put_off = moments_later(built, factor, arrived)
         elif not self._variance and is_blurred:
             running.total = (first if first.shape[1:] == arrived.shape else shared.built()).sum()
         elif not self._variance:

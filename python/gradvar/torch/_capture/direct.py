@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradvar._backend import Array, Term, describe
 from gradvar._core import BIAS, CONV, DENSE, SCALE, PerSampleGradients
-from gradvar.torch._capture import rules
+from gradvar.torch._capture import moves, rules
 from gradvar.torch._capture.graph import Weight
 from gradvar.torch._capture.nodes import Edge
 from gradvar.torch._capture.owners import NOBODY, Owners
@@ -88,14 +88,12 @@ def _broadcast(
 
 
 def _dense(use: _Use) -> Built | None:
-    node, slot = use.edge.node, use.edge.slot
-    if not hasattr(type(node), "_saved_alpha"):
-        inputs = use.edge.saved("self") if slot == 1 else None
-    elif slot == 0:
-        return _broadcast(use) if node._saved_beta == 1 else None
-    else:
-        inputs = use.edge.saved("mat1") if slot == 2 and node._saved_alpha == 1 else None
-    described = _described(inputs)
+    side = moves.operand(use.edge)
+    if side == 0 or rules.coefficient(use.edge) != 1:
+        return None
+    if side < 0:
+        return _broadcast(use)
+    described = _described(use.edge.saved(rules.other_operand(use.edge)))
     # The operand is (in, out), and a term is (out, in).
     return described and _product(use, DENSE, described, not use.weight.is_flipped)
 

@@ -7,7 +7,6 @@ and every weight is then a dense layer's, over the rows of all steps.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -172,8 +171,7 @@ def factors_of(
         )
     )
 
-    ids = np.broadcast_to(of_sequences.ids, net.sizes[:1])[sequences.packed_rows(net.sizes)]
-    of_rows, found = Owners.along(ids, 0, 3), {}
+    of_rows, found = sequences.owners_of_rows(of_sequences, net.sizes, 3), {}
     for dense in uses:
         if dense.outputs:
             delta = _joined([next(gradients) for _ in dense.outputs]).unsqueeze(2)

@@ -10,7 +10,8 @@ import numpy as np
 from gradvar.torch._capture.nodes import Edge
 from gradvar.torch._capture.owners import Ids, Owners, Shape
 
-ONE_LAYER, ALL_LAYERS = OPERATIONS = ("MkldnnRnnLayer", "CudnnRnn")
+ONE_LAYER = "MkldnnRnnLayer"
+OPERATIONS = (ONE_LAYER, "CudnnRnn")
 
 
 def batch_axis(node: Any) -> int:
@@ -32,6 +33,11 @@ def owners_of_sequences(node: Any, output: int, shape: Shape, owners: Owners) ->
     return owners.mapped((axis,), (shape[axis],))
 
 
+def owners_of_rows(sequences: Owners, sizes: Shape, rank: int) -> Owners:
+    """From those of the sequences, for packed rows on the first of `rank` axes."""
+    return Owners.along(np.broadcast_to(sequences.ids, sizes[:1])[packed_rows(sizes)], 0, rank)
+
+
 def move(edge: Edge, owners: Owners) -> Owners | None:
     """The first slot is the input, the last two are the first states, and the rest are weights."""
     node, rank = edge.node, len(edge.input_shape)
@@ -40,5 +46,5 @@ def move(edge: Edge, owners: Owners) -> Owners | None:
     if (sequences := owners_of_sequences(node, edge.output, edge.output_shape, owners)) is None:
         return None
     if edge.slot == 0 and (sizes := node._saved_batch_sizes):
-        return Owners.along(np.broadcast_to(sequences.ids, sizes[:1])[packed_rows(sizes)], 0, rank)
+        return owners_of_rows(sequences, sizes, rank)
     return Owners.along(sequences.ids, rank - 2 if edge.slot else batch_axis(node), rank)
