@@ -94,7 +94,7 @@ class Monitor:
         self._model, self._variance = unwrapped(model), bool(variance)
         self._scaler, self._distributed, self._is_fused = scaler, distributed, bool(fused)
         self._hooks = ExitStack()
-        self._closed = False
+        self._closed = self._is_shared_out = False
         self._steps = self._pauses = self.overflowed = 0
         self._signal = self._noise = 0.0
         self.routes: dict[str, str] = {}
@@ -110,7 +110,9 @@ class Monitor:
         self._selection.unwatch(but_latest=is_measured)
         if not is_measured:
             return
-        self._passes = Passes(self._variance, self._is_mean, self._scaler)
+        self._passes = Passes(
+            self._variance, self._is_mean and not self._is_shared_out, self._scaler
+        )
         hooks = [
             (m, self._samples.note_bags)
             for m in self._model.modules()
@@ -173,6 +175,13 @@ class Monitor:
         finally:
             self._pauses -= 1
 
+    def _count_shares(self, is_shared_out: bool) -> None:
+        """For trainers, before a step's first backward pass. True says that each pass's loss is its
+        part of the mean over all the step's samples, on all ranks, whatever `reduction` is."""
+        self._is_shared_out = is_shared_out
+        if self._passes is not None:
+            self._passes.is_mean = self._is_mean and not is_shared_out
+
     def _group(self) -> Any:
         if self._distributed is not True:
             return self._distributed or None
@@ -204,7 +213,7 @@ class Monitor:
         }
         with torch.no_grad():
             scale = passes.scale(next(iter(tally.parameters.values())).device) * float(loss_scale)
-            report = tally.report(scale, self._group())
+            report = tally.report(scale, self._group(), self._is_shared_out)
         if report is None:
             self.overflowed += 1
             return None

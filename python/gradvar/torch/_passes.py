@@ -106,7 +106,7 @@ class Passes:
     """
 
     def __init__(self, variance: bool, is_mean: bool, scaler: Any) -> None:
-        self._variance, self._is_mean, self._scaler = variance, is_mean, scaler
+        self._variance, self.is_mean, self._scaler = variance, is_mean, scaler
         # Autograd owns each pass through its last callback, and so lets go of one that fails.
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
         self._backwards, self._grads = Tally(variance), Tally(variance)
@@ -134,7 +134,7 @@ class Passes:
             self._running[task] = outer
         running = self._running.get(task)
         if running is None:
-            new = Pass(self._variance, self._is_mean)
+            new = Pass(self._variance, self.is_mean)
             running = self._running.setdefault(task, new)  # each device's hooks have a thread
             if running is new:
                 end = functools.partial(self._end, new, self._was_cleared())

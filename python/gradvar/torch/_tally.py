@@ -241,8 +241,9 @@ class Tally:
         is_whole = running.count == samples and self.parameters[name].is_cpu
         return not running.is_in_table or (self._variance and not is_whole)
 
-    def report(self, scale: Tensor | float, group: Any) -> Report | None:
-        """None if a gradient is not finite. `scale` is the factor to be taken out of the loss."""
+    def report(self, scale: Tensor | float, group: Any, is_shared_out: bool) -> Report | None:
+        """None if a gradient is not finite. `scale` is the factor to be taken out of the loss,
+        which with `is_shared_out` has also been divided by the number of samples."""
         names, refused = list(self.parameters), self.refused
         device, size = self.parameters[names[0]].device, len(names)
         norms, squared_sums = self._tables(device)
@@ -269,7 +270,7 @@ class Tally:
         count = int(next(stream))
         failed, energies, sums = (list(itertools.islice(stream, size)) for _ in range(3))
         totals = {n: (next(stream), next(stream) if self._variance else None) for n in totalled}
-        unscale = 1 / float(next(stream, scale))
+        unscale = (count if is_shared_out else 1) / float(next(stream, scale))
         if refused:
             raise Refusal(refused)
         if not all(map(math.isfinite, values)):
