@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each framework is imported only by the module that has its name."""

@@ -1,0 +1,135 @@
+"""`MonitorCallback` for the Trainer of Lightning."""
+
+from typing import Any
+
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+except ImportError as error:
+    raise ImportError(
+        f"gradvar.integrations.lightning needs Lightning ({error}); pip install lightning"
+    ) from error
+import torch
+
+from gradvar.integrations._callback import Measuring, of_whole_model
+from gradvar.integrations._calls import Facade
+
+__all__ = ["MonitorCallback"]
+
+
+class MonitorCallback(Measuring, Callback):
+    """Logs the gradient's SNR and noise scale: `Trainer(..., callbacks=[MonitorCallback()])`.
+
+    Args:
+        every: measure one optimizer step in this many, starting with the first.
+        monitor_arguments: any others of `gradvar.torch.Monitor`.
+
+    Attributes:
+        monitor: that of the latest `fit()`, which closes it. None before the first.
+        report: the last one that was logged.
+    """
+
+    def __init__(self, every: int = 10, **monitor_arguments: Any) -> None:
+        super().__init__(every, **monitor_arguments)
+        self._facade: Facade | None = None
+        self._batch: Any = None
+        self._open_step: int | None = None  # the global step, while a batch may still add to it
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_facade": None, "_batch": None, "_open_step": None}
+
+    @property
+    def state_key(self) -> str:
+        return "gradvar"
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.monitor and self._facade:  # a tuner rewinds in the middle of a run
+            self.monitor.load_state_dict(state_dict)
+        else:
+            self._saved = dict(state_dict)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not pl_module.automatic_optimization:
+            raise ValueError(
+                "MonitorCallback cannot know the steps and loss factors of manual optimization, "
+                "with one optimizer or several; use gradvar.torch.Monitor in training_step()"
+            )
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise ValueError(
+                "MonitorCallback cannot tell each sample's gradient under DeepSpeed; use "
+                'strategy="ddp", or remove the callback'
+            )
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._check_scaler(scaler)
+        facade = Facade(pl_module)
+        self._start(facade, trainer.global_step, scaler)
+        self._facade = facade
+
+    def _stop(self) -> None:
+        self._end_batch()
+        self._facade = None
+        super()._stop()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Starts the step afresh, as Lightning does with a group that was broken off."""
+        assert self.monitor
+        self._end_batch()
+        self.monitor.load_state_dict(self.monitor.state_dict())
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        assert self._facade
+        self._end_batch()
+        self._batch, self._open_step = batch, trainer.global_step
+        if self._is_measured:
+            self._set_counting(True)
+            # A wrapper such as DDP runs the whole of training_step() as one call of the module.
+            self._facade.record(depth=int(trainer.strategy.model is not pl_module))
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
+    ) -> None:
+        if self._facade and self._open_step is not None and self._is_measured:
+            with self._warning_instead():
+                self._facade.replay(loss, self._batch)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
+        self._end_step(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step != self._open_step:  # an optimizer_step() may bypass the optimizer
+            self._end_step(trainer)
+        self._end_batch()
+
+    def _end_batch(self) -> None:
+        self._batch = self._open_step = None
+        self._set_counting(False)
+        if self._facade:
+            self._facade.forget()
+
+    def _end_step(self, trainer: Trainer) -> None:
+        """Once: LBFGS goes on to evaluate the batch at other weights, which does not count."""
+        if (step := self._open_step) is None:
+            return
+        self._end_batch()
+        # Lightning divides by this in a short last group too.
+        if values := self._step(1 / trainer.accumulate_grad_batches):
+            # pl_module.log() would drop all but the steps that log_every_n_steps picks.
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(values), step=step)
+            whole = of_whole_model(values)
+            trainer.callback_metrics.update({n: torch.tensor(v) for n, v in whole.items()})
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._stop()

@@ -1,0 +1,15 @@
+import sys
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_apart(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    yield
+    if state := sys.modules.get("accelerate.state"):  # Accelerate's settings are global
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

@@ -1,0 +1,51 @@
+"""One of two gloo ranks on loopback. It checks both trainers, and prints the cases that passed."""
+
+import sys
+import warnings
+from functools import partial
+
+from trainer_checks import assert_same_weights
+
+warnings.filterwarnings("error", "gradvar logs nothing|.*slow route")
+
+
+def with_transformers():
+    import transformers_runs as runs
+
+    from gradvar.integrations.transformers import MonitorCallback
+
+    tokens, classes = (
+        (runs.llama, runs.texts, runs.by_tokens),
+        (runs.bert, runs.classes, runs.by_class),
+    )
+    for name, (make, rows, expected) in {"tokens": tokens, "classes": classes}.items():
+        for is_shared in (True, False):
+            options = {"average_tokens_across_devices": is_shared, "ddp_backend": "gloo"}
+            both = [
+                runs.trainer_for(make(), rows(34), callback, num_train_epochs=1, **options)
+                for callback in (MonitorCallback(every=1), None)
+            ]
+            for trainer in both:
+                trainer.train()
+            assert both[0].diary.reports[0].snr.count == 24
+            both[0].diary.check([0, 1], partial(expected, both[0]))
+            assert_same_weights(both[0].model, both[1].model)
+            print("passed", name, is_shared)
+
+
+def with_lightning():
+    import lightning_runs as runs
+
+    from gradvar.integrations.lightning import MonitorCallback
+
+    for style in runs.STYLES:
+        make = partial(runs.Module, style)
+        options = {"strategy": "ddp", "devices": 2, "accumulate_grad_batches": 2, "max_epochs": 1}
+        both = [runs.fitted(make, each, **options) for each in (MonitorCallback(every=1), None)]
+        assert [report.snr.count for report in both[0].diary.reports.values()] == [12, 6]
+        runs.check(both[0], make, [0, 1])
+        assert_same_weights(both[0].lightning_module, both[1].lightning_module)
+        print("passed", style.__name__)
+
+
+{"transformers": with_transformers, "lightning": with_lightning}[sys.argv[1]]()
