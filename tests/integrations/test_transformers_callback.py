@@ -47,12 +47,13 @@ def without_token_counts(trainer):
 
 
 def token_loss(outputs, labels, num_items_in_batch):
-    return runs.summed_tokens(outputs.logits, labels) / num_items_in_batch
+    """Older Trainers count no items in evaluation."""
+    return runs.summed_tokens(outputs.logits, labels) / (num_items_in_batch or 1)
 
 
 def reweighted_mean(outputs, labels, num_items_in_batch):
     mean = cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-    return mean * ((labels != -100).sum() / num_items_in_batch)
+    return mean * ((labels != -100).sum() / (num_items_in_batch or 1))
 
 
 def class_mean(outputs, labels, num_items_in_batch):
