@@ -28,4 +28,6 @@ def test_the_api_page_lists_every_public_name():
     names = re.findall(r"^GRADVAR_API .*?(\w+)\(", header, re.M)
     for module in ("gradvar", "gradvar.per_sample", "gradvar.torch", "gradvar.experiments"):
         names += importlib.import_module(module).__all__
+    for trainer in ("transformers", "lightning"):
+        names += [trainer, *importlib.import_module(f"gradvar.integrations.{trainer}").__all__]
     assert set(names) - listed == set()
