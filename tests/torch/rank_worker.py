@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 import gradvar
 from torch_checks import Model, looped, mlp, squared_error
@@ -119,11 +118,6 @@ net.forward = functools.partial(synced, net)
 with gradvar.torch.Monitor(net) as monitor:
     net(inputs).sum().backward()
     results["synced"] = refusal(monitor)
-
-net = nn.Sequential(fully_shard(nn.Linear(1, 4)), nn.Linear(4, 1))
-with gradvar.torch.Monitor(fully_shard(net)) as monitor:
-    net(inputs).sum().backward()
-    results["sharded"] = refusal(monitor)
 
 moments = gradvar.torch.all_reduce_moments(gradvar.moments(inputs))
 results["moments"] = [moments.count, moments.mean.item(), moments.variance.item()]

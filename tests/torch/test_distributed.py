@@ -25,6 +25,5 @@ def test_two_ranks(python):
         assert result.pop("norms") == pytest.approx(norms)
         assert "no per-sample gradients for module.weight" in result.pop("refusal")
         assert "0.bias, 0.weight, 1.bias, 1.weight: BatchNorm in training" in result.pop("synced")
-        assert "it is sharded" in result.pop("sharded")
         cases = ("variances", "norms only", "zeroed", "one rank is empty", "moments")
         assert result == {name: pytest.approx([5, 5, 10]) for name in cases}

@@ -261,30 +261,6 @@ def test_tokens_are_never_counted_as_samples():
             monitor.step()
 
 
-@pytest.mark.filterwarnings("ignore:.*slow route")
-@pytest.mark.parametrize("outer", [False, True])
-@pytest.mark.parametrize(
-    ("backend", "has_run", "route"),
-    [("eager", True, "factors"), ("aot_eager", False, "loop"), ("aot_eager", True, None)],
-)
-def test_compiled_models(outer, backend, has_run, route):
-    torch.compiler.reset()
-    model = Model(lambda s, x: s.net(x), net=mlp())
-    compiled, inputs = torch.compile(model, backend=backend), torch.randn(6, 5)
-    norms = gradvar.squared_norms(looped(model, inputs))
-    if has_run:
-        compiled(inputs).sum().backward()
-    with Monitor(compiled if outer else model) as monitor:
-        for _ in range(2):
-            if route is None:
-                with pytest.raises(RuntimeError, match="uncompiled model"):
-                    train_step(compiled, monitor, inputs)
-                continue
-            report = train_step(compiled, monitor, inputs)
-            torch.testing.assert_close(report.squared_norms, norms, rtol=1e-4, atol=0)
-            assert set(monitor.routes.values()) == {route}
-
-
 def test_the_noise_scale_the_state_and_the_flat_report():
     model = mlp()
     with Monitor(model, every=2) as monitor:

@@ -42,6 +42,11 @@ def _from_numpy(array: NDArray[Any]) -> Array:
 def _from_torch(torch: Any, value: Any, name: str) -> Array:
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; make it dense first")
+    if type(value) is not torch.Tensor and hasattr(value, "placements"):
+        raise TypeError(
+            f"{name} is a DTensor, whose values lie on several ranks; pass its full_tensor(), or "
+            "its to_local() for this rank's part"
+        )
     if value.requires_grad or value.is_neg():
         value = value.detach().resolve_neg()
     device: Device = CPU
@@ -51,6 +56,11 @@ def _from_torch(torch: Any, value: Any, name: str) -> Array:
         raise ValueError(f"{name} is on {value.device}; move it to the CPU or a CUDA GPU")
     size, dtype = value.element_size(), str(value.dtype).removeprefix("torch.")
     pointer = value.data_ptr()
+    if pointer in (0, value.storage_offset() * size) and value.numel():
+        raise ValueError(
+            f"{name} has no memory: its storage has been freed, as FSDP does to parameters between "
+            "uses, or it only stands for other tensors; pass a copy from when it had values"
+        )
     tensor = Tensor(pointer, value.shape, value.stride(), size, size, dtype, device.index, value)
     return Array(tensor, device, "torch")
 

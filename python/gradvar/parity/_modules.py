@@ -17,7 +17,7 @@ from gradvar.parity._network import MLP
 from gradvar.parity._problem import Shape, WeightedPoints
 from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics import squared_norms
-from gradvar.torch import _gradients_of, _own_passes, _trainable
+from gradvar.torch import _gradients_of, _own_passes, _whole_parameters
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
@@ -59,7 +59,7 @@ class ModuleKernels:
     def __init__(
         self, module: nn.Module, d: int, loss: str, encoding: str, device: Device | None
     ) -> None:
-        self._module, self._encoding, self._parameters = module, encoding, _trainable(module)
+        self._module, self._encoding, self._parameters = module, encoding, _whole_parameters(module)
         self._like = next(iter(self._parameters.values()))
         home = self._like.device
         if device is not None and device.index != (home.index if home.type == "cuda" else -1):

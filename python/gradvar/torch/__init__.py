@@ -3,7 +3,7 @@
 from gradvar.torch._distributed import all_reduce_moments
 from gradvar.torch._functional import _gradients_of as _gradients_of
 from gradvar.torch._functional import _own_passes as _own_passes
-from gradvar.torch._functional import _trainable as _trainable
+from gradvar.torch._functional import _whole_parameters as _whole_parameters
 from gradvar.torch._functional import per_sample_gradients
 from gradvar.torch._monitor import Monitor
 from gradvar.torch._report import Report

@@ -14,6 +14,7 @@ from gradvar._core import from_array
 from gradvar.per_sample import PerSampleGradients
 from gradvar.torch._capture import Anchor, Backward, Owners, Trace, Unsupported
 from gradvar.torch._messages import UNSEEN, Refusal, warn_of_loops
+from gradvar.torch._parallel import is_sharded, layouts_in
 
 
 class _ThisThread(threading.local):
@@ -105,6 +106,16 @@ def _trainable(model: torch.nn.Module) -> dict[str, Tensor]:
     return parameters
 
 
+def _whole_parameters(model: torch.nn.Module) -> dict[str, Tensor]:
+    parameters = _trainable(model)
+    if any(map(is_sharded, model.parameters())) or layouts_in(model):
+        raise TypeError(
+            "model is sharded across ranks, by FSDP or as DTensors, so no rank can hold its "
+            "per-sample gradients; pass a whole copy of it, or use a Monitor"
+        )
+    return parameters
+
+
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     """A call of DistributedDataParallel itself prepares a reduction, and waits for other ranks."""
     is_wrapper = isinstance(model, torch.nn.parallel.DistributedDataParallel)
@@ -120,7 +131,7 @@ def per_sample_gradients(
     to the model as positional arguments, and a dict as keywords. The results refer to `inputs` and
     to the parameters, so use them before either changes.
     """
-    parameters, model = _trainable(model), unwrapped(model)
+    parameters, model = _whole_parameters(model), unwrapped(model)
     with torch.enable_grad(), _own_passes():
         with _differentiable_checkpoints():
             if isinstance(inputs, Mapping):

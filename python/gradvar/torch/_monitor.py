@@ -12,12 +12,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradvar._core import one_of, whole_number
-from gradvar.torch._capture import Backward, Samples, Trace, data_of, reason_for, tensors_in
+from gradvar.torch._capture import (
+    Backward,
+    Samples,
+    Trace,
+    data_of,
+    reason_for,
+    tensors_in,
+    uncompiled,
+)
 from gradvar.torch._functional import this_thread, unwrapped
-from gradvar.torch._messages import warn_of_loops
+from gradvar.torch._messages import Refusal, warn_of_loops
+from gradvar.torch._parallel import objection_to, require_same_shapes
 from gradvar.torch._passes import Pass, Passes
+from gradvar.torch._relay import Method, Relay, retraced
 from gradvar.torch._report import Report
-from gradvar.torch._selection import Selection, refuse_sharded
+from gradvar.torch._selection import Selection
 
 STATE_VERSION = 1
 _DECAY = 0.95  # of the smoothed signal and noise, per measured step
@@ -26,14 +36,13 @@ _DECAY = 0.95  # of the smoothed signal and noise, per measured step
 class _Hook:
     """Calls a method of the monitor. A copy or a pickle of the model gets one that does nothing."""
 
-    def __init__(self, method: Callable[..., None] | None = None) -> None:
-        self._method = method
+    def __init__(self, relay: Relay | None = None, method: Any = None) -> None:
+        self._relay, self._method = relay, method
 
-    def __call__(self, *arguments: Any) -> None:
-        if self._method and torch.compiler.is_compiling():
-            torch.compiler.disable(self._method)(*arguments)  # type: ignore[no-untyped-call]
-        elif self._method:
-            self._method(*arguments)
+    @uncompiled
+    def __call__(self, module: nn.Module, arguments: Any, keywords: Any, result: Any) -> None:
+        if self._relay is not None:
+            self._relay.call(self._method, module, arguments, keywords, result)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
@@ -47,7 +56,7 @@ class Monitor:
     Args:
         reduction: how each backward's loss combines its samples, "mean" or "sum".
         variance: also report each parameter's mean and variance.
-        every: measure one step in this many, starting with the first. The others run unhooked.
+        every: measure one step in this many, starting with the first. The others cost nothing.
         parameters: names, or a predicate on the name. None is all that require grad.
         scaler: a GradScaler, whose factor is removed.
         batch_axis: the axis of the model's first tensor argument that counts samples.
@@ -90,11 +99,12 @@ class Monitor:
             raise TypeError(
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
-        self._selection = Selection(model, parameters)
+        self._selection = Selection(model, parameters, self._on_gradient, self._on_reduction)
         self._model, self._variance = unwrapped(model), bool(variance)
         self._scaler, self._distributed, self._is_fused = scaler, distributed, bool(fused)
-        self._hooks = ExitStack()
-        self._closed = self._is_shared_out = False
+        self._hooks, self._relay = ExitStack(), Relay()
+        self._hooked: dict[tuple[int, Method], nn.Module] = {}
+        self._closed = self._is_shared_out = self._ranks_agree = False
         self._steps = self._pauses = self.overflowed = 0
         self._signal = self._noise = 0.0
         self.routes: dict[str, str] = {}
@@ -103,25 +113,29 @@ class Monitor:
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._hooks.close()
         self._samples.forget()
         self._passes: Passes | None = None
+        self._objection: str | None = None
         is_measured = not self._closed and self._steps % self._every == 0
         self._selection.unwatch(but_latest=is_measured)
         if not is_measured:
             return
-        self._passes = Passes(
-            self._variance, self._is_mean and not self._is_shared_out, self._scaler
-        )
-        hooks = [
-            (m, self._samples.note_bags)
-            for m in self._model.modules()
-            if isinstance(m, nn.EmbeddingBag)
-        ]
-        for module, method in [*hooks, (self._model, self._after_forward)]:
-            self._hooks.enter_context(module.register_forward_hook(_Hook(method), with_kwargs=True))
+        is_mean = self._is_mean and not self._is_shared_out
+        self._passes = Passes(self._variance, is_mean, self._scaler)
+        for module in self._model.modules():
+            if isinstance(module, nn.EmbeddingBag):
+                self._hook(module, self._after_bags)
+        self._hook(self._model, self._after_forward)
         if not self._selection.is_watching:
-            self._selection.watch(self._on_gradient)
+            self._selection.watch()
+
+    def _hook(self, module: nn.Module, method: Method) -> None:
+        """It stays through skipped steps, or compiled code would come in two versions."""
+        if (id(module), method) not in self._hooked:
+            self._hooked[id(module), method] = module
+            hook = _Hook(self._relay, method)
+            self._hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            self._hooks.enter_context(retraced(module))
 
     def _current(self, outer: Backward | None = None) -> Pass | None:
         """The backward pass that is running, unless it is to be ignored."""
@@ -129,7 +143,13 @@ class Monitor:
             return None
         return self._passes.current(outer)
 
+    def _after_bags(self, _: Any, arguments: Any, keywords: Any, result: Any) -> None:
+        if self._passes is not None:
+            self._samples.note_bags(arguments, keywords, result)
+
     def _after_forward(self, _: Any, arguments: Any, keywords: Any, result: Any) -> None:
+        if self._passes is None:
+            return
         is_transformed = torch._C._are_functorch_transforms_active()
         try:
             if torch.is_grad_enabled() and not this_thread.is_own and not is_transformed:
@@ -140,8 +160,12 @@ class Monitor:
             self._samples.forget()
 
     def _trace(self, arguments: Any, keywords: Any, result: Any) -> None:
-        parameters = {} if self._pauses else self._selection.watch(self._on_gradient)
-        if not parameters:
+        parameters = {} if self._pauses else self._selection.watch()
+        if parameters:
+            merged = self._group(), self._distributed is True
+            layouts = self._selection.layouts
+            self._objection = objection_to(self._model, parameters, layouts, *merged)
+        if not parameters or self._objection:
             return self._mark(result, None)
         count, anchors = self._samples.find(self._model, arguments, keywords, result)
         if count:
@@ -153,6 +177,7 @@ class Monitor:
     def _mark(self, result: Any, objection: str | None) -> None:
         """Tells the passes through a call without a trace to refuse it, or else to leave it out."""
 
+        @uncompiled
         def tell(_: Any) -> None:
             if running := self._current():
                 running.objection = running.objection or objection
@@ -162,6 +187,13 @@ class Monitor:
             if node := data_of(output).grad_fn:
                 node.register_prehook(tell)
 
+    @uncompiled
+    def _on_reduction(self, unit: Any) -> None:
+        layouts = {n: each for n, each in self._selection.layouts.items() if each.unit is unit}
+        if self._passes and layouts and not self._objection and (running := self._current()):
+            self._passes.scatter(running, layouts)
+
+    @uncompiled
     def _on_gradient(self, name: str, parameter: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None and (running := self._current()):
             running.receive(name, parameter, gradient)
@@ -188,24 +220,34 @@ class Monitor:
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         return dist.group.WORLD if several else None
 
+    @uncompiled
     def step(self, loss_scale: float = 1.0) -> Report | None:
         """Ends a step; call it after its backward passes.
 
         `loss_scale` is any further factor on the loss, such as 1 / K with K accumulated batches.
         Returns None on a step that `every` skips, or whose gradients are not finite.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self.step)(loss_scale)  # type: ignore[no-any-return,no-untyped-call]
         if self._closed:
             raise RuntimeError("this Monitor is closed; make a new one")
         if not isinstance(loss_scale, Real) or not 0 < float(loss_scale) < math.inf:
             raise ValueError(f"loss_scale must be a positive, finite number, not {loss_scale!r}")
-        passes = self._passes
+        passes, objection, group = self._passes, self._objection, self._group()
         self._steps += 1
         self._begin_step()
         if passes is None:
             return None
         tally = passes.tally
         tally.parameters = tally.parameters or self._selection.latest
-        refuse_sharded(tally.parameters)
+        layouts = {n: each for n, each in self._selection.layouts.items() if n in tally.parameters}
+        if objection:  # to which all ranks have come
+            raise Refusal(dict.fromkeys(tally.parameters, objection))
+        if group is not None and not self._ranks_agree:
+            require_same_shapes(tally.parameters, group)
+            self._ranks_agree = True
+        if passes.objection:
+            tally.refused |= dict.fromkeys(layouts, passes.objection)
         self.routes = {
             name: "loop" if name in tally.loops else "fused" if name in tally.fused else "factors"
             for name in tally.parameters
@@ -213,7 +255,7 @@ class Monitor:
         }
         with torch.no_grad():
             scale = passes.scale(next(iter(tally.parameters.values())).device) * float(loss_scale)
-            report = tally.report(scale, self._group(), self._is_shared_out)
+            report = tally.report(scale, group, self._is_shared_out, layouts)
         if report is None:
             self.overflowed += 1
             return None
@@ -260,6 +302,7 @@ class Monitor:
     def close(self) -> None:
         """Removes every hook."""
         self._closed = True
+        self._hooks.close()
         self._begin_step()
 
     def __enter__(self) -> Self:

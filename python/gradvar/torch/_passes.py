@@ -2,20 +2,34 @@
 
 import functools
 import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import CALLED_TWICE, Backward, Trace, Unsupported, reason_for
+from gradvar.torch._capture import (
+    CALLED_TWICE,
+    Backward,
+    Shared,
+    Trace,
+    Unsupported,
+    reason_for,
+    uncompiled,
+)
 from gradvar.torch._measure import Fused, fuse
+from gradvar.torch._parallel import Layout
 from gradvar.torch._tally import Tally
 
 _NOT_TRACED = (
     "the gradient does not come from a monitored call of the model with one output entry per "
-    "sample. Call model(x) itself, once per backward(); return a tensor with the samples on "
-    "batch_axis; and run measured steps without torch.compile"
+    "sample. Call model(x) itself, once per backward(), and return a tensor with the samples on "
+    "batch_axis. If compiled code calls the model, make the Monitor before that first runs"
+)
+_HALF_SCATTERED = (
+    "a backward pass failed after a part of its gradients had gone to their shards; the next step "
+    "starts afresh"
 )
 _HIDDEN_USE = (
     "a reentrant checkpoint uses it through a function that does not show it; checkpoint the "
@@ -38,16 +52,18 @@ class Pass(Backward):
         accumulates: whether it is a backward(), which adds to .grad.
         objection: why a call of the model that it has reached could not be traced.
         is_excused: whether it has reached a call that is not to be counted.
+        is_over: whether it has come to its end.
         arrived: the parameters that it has reached.
     """
 
     def __init__(self, variance: bool, is_mean: bool) -> None:
         super().__init__()
+        self.number = torch._C._current_graph_task_id()
         self.tally, self._variance, self._is_mean = Tally(variance), variance, is_mean
         # This guess stands only if no parameter is reached.
         self.accumulates = bool(torch.autograd._is_checkpoint_valid())  # type: ignore[no-untyped-call]
         self.objection: str | None = None
-        self.is_excused = False
+        self.is_excused = self.is_over = False
         self.arrived: dict[str, Tensor] = {}
         self._held: dict[str, Tensor] = {}  # sums that may still grow, or still find their call
         self._fed: Trace | None = None
@@ -77,11 +93,16 @@ class Pass(Backward):
         else:
             self._held[name] = gradient.clone()
 
-    def _count(self, name: str, gradient: Tensor) -> None:
+    def taker(self, trace: Trace, name: str) -> Callable[[Shared, Tensor], None]:
+        return lambda shared, gradient: self._count(name, gradient, (trace, shared.of_parameter()))
+
+    def _count(
+        self, name: str, gradient: Tensor, early: tuple[Trace, Shared] | None = None
+    ) -> None:
         try:
             if self.objection or not self.traces:
                 raise Unsupported(self.objection or _NOT_TRACED)
-            trace, shared = self.take(self.arrived[name], gradient)
+            trace, shared = early or self.take(self.arrived[name], gradient)
             if shared.parts and (self._fed or trace) is not trace:
                 raise Unsupported(CALLED_TWICE)
             if shared.parts:
@@ -90,9 +111,12 @@ class Pass(Backward):
         except Exception as error:
             self.tally.refused[name] = reason_for(error)
 
+    def count_held(self, names: Iterable[str]) -> None:
+        for name in [name for name in names if name in self._held]:
+            self._count(name, self._held.pop(name))
+
     def finish(self) -> None:
-        while self._held:
-            self._count(*self._held.popitem())
+        self.count_held(self._held)
         # Samples count even if none of them went to, say, the one expert that is monitored.
         for trace in [self._fed] if self._fed else self.traces:
             self.tally.include(trace)
@@ -110,16 +134,21 @@ class Passes:
         # Autograd owns each pass through its last callback, and so lets go of one that fails.
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
         self._backwards, self._grads = Tally(variance), Tally(variance)
-        self._has_backward = False
+        self._has_backward = self._is_sharded = False
         self._witness: tuple[Tensor, int] | None = None  # a parameter, and its .grad's version
         self._scale: Tensor | None = None
         self.discarded: list[Tensor | bool] = []
+        self._half_scattered: set[int] = set()  # passes that the shards hold a part of
 
     @property
     def tally(self) -> Tally:
         """Beside a backward(), autograd.grad serves a penalty or a log, and not the update."""
         has_grads = self._grads.parameters or self._grads.refused
         return self._grads if has_grads and not self._has_backward else self._backwards
+
+    @property
+    def objection(self) -> str | None:
+        return _HALF_SCATTERED if self._half_scattered else None
 
     def scale(self, device: torch.device) -> Tensor | float:
         """The scaler's factor when this was first asked, since its update() may precede step()."""
@@ -142,13 +171,26 @@ class Passes:
         assert isinstance(running, Pass)
         return running
 
+    def scatter(self, running: Pass, layouts: Mapping[str, Layout]) -> None:
+        """When a pass is done with these sharded parameters."""
+        with torch.no_grad():
+            self._is_sharded = True
+            running.count_held(layouts)
+            is_counted = running.accumulates and not running.is_over
+            if is_counted:
+                self._half_scattered.add(running.number)
+            self._backwards.scatter(layouts, running.tally if is_counted else None)
+
     def _was_cleared(self) -> Tensor | bool:
-        if self._witness is None:
+        if self._witness is None or self._is_sharded:  # FSDP takes the gradients away itself
             return False
         gradient, version = self._witness[0].grad, self._witness[1]
         return gradient is None or (gradient._version != version and ~gradient.any())
 
+    @uncompiled
     def _end(self, ended: Pass, was_cleared: Tensor | bool) -> None:
+        ended.is_over = True
+        self._half_scattered.discard(ended.number)
         if ended.is_ignored or not (ended.arrived or ended.accumulates):
             return
         total = self._backwards if ended.accumulates else self._grads

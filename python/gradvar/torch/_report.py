@@ -13,12 +13,16 @@ from gradvar._core import SignalToNoise
 class Unfinished:
     """A mean and a variance. Many are never read, so what is left to do waits until one is.
 
-    `moments` gives two tensors, which then lack only their `factors`.
+    `moments` gives two tensors, which then lack only their `factors`. Where they are shards,
+    `wrap` makes each a DTensor.
     """
 
-    def __init__(self, moments: Callable[[], Any], factors: list[float]) -> None:
+    def __init__(
+        self, moments: Callable[[], Any], factors: list[float], wrap: Callable[[Tensor], Any] | None
+    ) -> None:
         self._moments, self._factors, self._lock = moments, factors, threading.Lock()
         self._pair: list[Tensor] = []
+        self._wrap = wrap
 
     def __getitem__(self, index: int) -> Tensor:
         with self._lock:
@@ -27,7 +31,7 @@ class Unfinished:
             if self._factors[index] != 1:
                 self._pair[index].data.mul_(self._factors[index])
                 self._factors[index] = 1
-        return self._pair[index]
+        return self._wrap(self._pair[index]) if self._wrap else self._pair[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ([self[0], self[1]],)
@@ -35,7 +39,10 @@ class Unfinished:
 
 @dataclass(frozen=True)
 class ParameterReport:
-    """One parameter's statistics. `mean` and `variance` (ddof = 1) are float64, in its shape."""
+    """One parameter's statistics. `mean` and `variance` (ddof = 1) are float64, in its shape.
+
+    They are sharded as it is.
+    """
 
     snr: SignalToNoise
     _moments: "tuple[Tensor, Tensor] | Unfinished | None" = field(repr=False)

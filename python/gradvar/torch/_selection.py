@@ -1,23 +1,30 @@
 """Which parameters a monitor watches. They may be frozen, thawed or replaced at any time."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradvar.torch._functional import _trainable
-from gradvar.torch._messages import Refusal
-
-_SHARDED = "it is sharded, so no rank sees its gradient arrive; use DistributedDataParallel"
+from gradvar.torch._parallel import Layout, before_reduction, layouts_in
 
 
 class Selection:
-    """`latest` is the parameters that were chosen when there last were any."""
+    """Each calls `on_gradient` with its gradient, and each unit of sharded ones `on_reduction`.
+
+    Attributes:
+        latest: the parameters that were chosen when there last were any.
+        layouts: of those among them that are sharded.
+    """
 
     def __init__(
-        self, model: nn.Module, wanted: Iterable[str] | Callable[[str], bool] | None
+        self,
+        model: nn.Module,
+        wanted: Iterable[str] | Callable[[str], bool] | None,
+        on_gradient: Callable[[str, Tensor, Any], None],
+        on_reduction: Callable[[Any], None],
     ) -> None:
         trainable = _trainable(model)
         self._is_wanted: Callable[[str], bool] = lambda _: True
@@ -34,23 +41,33 @@ class Selection:
         self.latest = {name: p for name, p in trainable.items() if self._is_wanted(name)}
         if not self.latest:
             raise ValueError("parameters selects nothing; give names from model.named_parameters()")
-        self._model = model
+        self.layouts: dict[str, Layout] = {}
+        self._model, self._on_gradient, self._on_reduction = model, on_gradient, on_reduction
+        self._units: dict[Any, RemovableHandle] = {}
         self._handles: dict[tuple[str, int], RemovableHandle] = {}
 
-    def watch(self, hook: Callable[[str, Tensor, Any], None]) -> dict[str, Tensor]:
-        """The parameters that are chosen now. Each calls `hook` with its gradient from now on."""
+    def watch(self) -> dict[str, Tensor]:
+        """The parameters that are chosen now, which have their hooks from now on."""
         chosen: dict[str, Tensor] = {}
+        managed, layouts = layouts_in(self._model), {}
         for name, given in self._model.named_parameters():
             # Under functional_call, a function of the parameter may stand in for it.
             parameter = given if given.grad_fn is None else self.latest.get(name)
             if not isinstance(parameter, nn.Parameter) or nn.parameter.is_lazy(parameter):
                 continue
             if parameter.requires_grad and parameter.numel() and self._is_wanted(name):
+                if layout := managed.get(id(parameter)):
+                    layouts[name], unit = layout, layout.unit
+                    if unit not in self._units:
+                        self._units[unit] = before_reduction(unit, self._on_reduction)
+                    if layout.gathered is not None and layout.gathered.requires_grad:
+                        parameter = layout.gathered
                 chosen[name] = parameter
                 if (name, id(parameter)) not in self._handles:
-                    own = functools.partial(hook, name, parameter)
+                    own = functools.partial(self._on_gradient, name, parameter)
                     self._handles[name, id(parameter)] = _hook_first(parameter, own)
-        self.latest = chosen or self.latest
+        if chosen:
+            self.latest, self.layouts = chosen, layouts
         return chosen
 
     def unwatch(self, but_latest: bool = False) -> None:
@@ -59,17 +76,12 @@ class Selection:
         }
         for key in self._handles.keys() - staying:
             self._handles.pop(key).remove()
+        while self._units and not but_latest:
+            self._units.popitem()[1].remove()
 
     @property
     def is_watching(self) -> bool:
         return bool(self._handles)
-
-
-def refuse_sharded(parameters: Mapping[str, Tensor]) -> None:
-    """All ranks come to the same answer."""
-    marks = ("placements", "_fsdp_flattened")  # of a DTensor, and of the first FSDP
-    if names := [name for name, p in parameters.items() if any(hasattr(p, m) for m in marks)]:
-        raise Refusal(dict.fromkeys(names, _SHARDED))
 
 
 def _hook_first(parameter: Any, hook: Callable[[Any], None]) -> RemovableHandle:

@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradvar._backend import Array, Term, _native, describe
-from gradvar._core import ARRAY, Accumulator, snr_from_totals
-from gradvar.torch._capture import MOST_AXES, Built, Shared, Trace, Unsupported, wide_type
+from gradvar._core import ARRAY, snr_from_totals
+from gradvar.torch._capture import MOST_AXES, Built, Shared, Trace, Unsupported
 from gradvar.torch._measure import (
-    accumulator_in,
     add_norms,
     can_wait,
     is_coarse,
@@ -24,10 +23,11 @@ from gradvar.torch._measure import (
     moments_later,
     moments_of,
     put_squared_norm,
-    squared_norm,
 )
 from gradvar.torch._messages import UNSEEN, Refusal
+from gradvar.torch._parallel import Layout
 from gradvar.torch._report import ParameterReport, Report, Unfinished
+from gradvar.torch._running import Running
 
 # Rounding to 16 bits averages out over many entries, but not over few.
 _FEW_ENTRIES = 4096
@@ -42,41 +42,6 @@ _PASSED_TWICE = (
 
 
 @dataclass
-class _Running:
-    """One parameter: either the sum of its gradients, or their mean and squared deviations."""
-
-    count: int = 0
-    total: Tensor | None = None
-    factor: float = 1.0  # that `total` still lacks
-    moments: Any = None  # the two as tensors
-    put_off: Callable[[], Tensor] | None = None  # gives the moments, if they are not made yet
-    is_in_table: bool = False  # whether its call's table has the squared norm of all its sum
-    flags: list[Tensor] = field(default_factory=list)
-
-    def finished(self) -> Any:
-        if self.put_off is not None:
-            self.moments, self.put_off = self.put_off(), None
-        return self.moments
-
-    def merge(self, later: "_Running") -> None:
-        self.flags += later.flags
-        if later.count:
-            self.is_in_table = later.is_in_table and not self.count
-        if not self.count:
-            self.total, self.factor, self.moments = later.total, later.factor, later.moments
-            self.put_off = later.put_off
-        elif later.finished() is not None:
-            own = accumulator_in(self.count, self.finished())
-            own.merge(accumulator_in(later.count, later.moments))
-        elif later.total is not None:
-            assert self.total is not None
-            total = self.total if later.total.is_sparse else self.total.to_dense()
-            self.total = total.to(wide_type(total))
-            self.total.add_(later.total, alpha=later.factor / self.factor)
-        self.count += later.count
-
-
-@dataclass
 class _Call:
     """One call's squared norms, and the rows that are filled.
 
@@ -87,11 +52,6 @@ class _Call:
     table: Tensor
     array: Array
     filled: set[str] = field(default_factory=set)
-
-
-def _add_alike(accumulator: Accumulator, count: int, gradient: Tensor) -> None:
-    """Merges in `count` samples that all have this gradient."""
-    accumulator.merge(accumulator_in(count, (gradient, torch.zeros_like(gradient))))
 
 
 class Tally:
@@ -110,7 +70,8 @@ class Tally:
         self.refused: dict[str, str] = {}
         self.fused: set[str] = set()
         self.loops: dict[str, str] = {}
-        self._running: dict[str, _Running] = defaultdict(_Running)
+        self._running: dict[str, Running] = defaultdict(Running)
+        self._shards: dict[str, Running] = defaultdict(Running)  # of all ranks' samples
         self._calls: dict[int, _Call] = {}
 
     def include(self, trace: Trace) -> _Call:
@@ -200,40 +161,41 @@ class Tally:
         norms = torch.cat([table[:, :-1] for table in tables], dim=1)
         return norms, torch.stack([table[:, -1] for table in tables]).sum(dim=0)
 
-    def _totals(
-        self, name: str, samples: int, count: Any, group: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        """|mean|^2, and the sum of the squared deviations if they are kept.
+    def scatter(self, layouts: Mapping[str, Layout], running: "Tally | None" = None) -> None:
+        """Trades what this rank holds of these parameters, here and in a pass that is `running`,
+        for its shards of what all ranks hold. All must call it."""
+        held = {name: self._take(name) for name in layouts}
+        for name in layouts if running else ():
+            held[name].merge(running._take(name))  # type: ignore[union-attr]
+        first = next(iter(layouts.values()))
+        counts = first.whole.new_tensor([each.count for each in held.values()], dtype=torch.int64)
+        for group in first.groups:
+            dist.all_reduce(counts, group=group)
+        for (name, layout), count in zip(layouts.items(), counts.tolist(), strict=True):
+            if count:
+                self._shards[name].merge(held.pop(name).scattered(layout, self._variance, count))
 
-        `count` is `samples` over all ranks. Samples whose pass left the parameter out are zeros.
-        """
-        running, parameter = self._running[name], self.parameters[name]
-        if not self._variance:
-            total = running.total
-            if group is None:
-                total = parameter.new_zeros(0) if total is None else total
-                return squared_norm(total) * (running.factor / count) ** 2, None
-            total = torch.zeros_like(parameter) if total is None else total.to_dense()
-            total = total.to(wide_type(total)) * running.factor
-            dist.all_reduce(total := total.contiguous(), group=group)
-            return squared_norm(total) / count.to(total.device) ** 2, None
+    def _take(self, name: str) -> Running:
+        taken = self._running[name]
+        self._running[name], taken.flags = Running(flags=taken.flags), []
+        return taken
 
-        if running.finished() is None:
-            running.moments = parameter.new_zeros((2, *parameter.shape), dtype=torch.float64)
-        mean, deviations = running.moments
-        if absent := samples - running.count:
-            _add_alike(
-                accumulator_in(running.count, running.moments), absent, torch.zeros_like(mean)
-            )
+    def _totals_of_shards(self, layouts: Mapping[str, Layout], count: int, group: Any) -> Tensor:
+        """As `Running.totals`, in a row for each. From here on the shards stand for the wholes."""
+        self.scatter(layouts)
+        rows = []
+        for name, layout in layouts.items():
+            shard = self._running[name] = self._shards[name]
+            parts = shard.totals(layout.local, self._variance, count, max(count, 1), None)
+            rows.append(torch.stack(parts) / layout.copies)
+        totals = torch.stack(rows)
         if group is not None:
-            dist.all_reduce(overall := mean * samples, group=group)
-            overall /= count
-            # Countless samples at the overall mean turn the deviations into those from that mean.
-            _add_alike(accumulator_in(samples, running.moments), 2**52, overall)
-            dist.all_reduce(deviations, group=group)
-            mean = overall
-        running.moments = mean, deviations
-        return squared_norm(mean), deviations.sum()
+            dist.all_reduce(totals, group=group)
+        return totals
+
+    def _totals(self, name: str, samples: int, count: Any, group: Any) -> list[Tensor]:
+        like = self.parameters[name]
+        return self._running[name].totals(like, self._variance, samples, count, group)
 
     def _needs_totals(self, name: str, samples: int) -> bool:
         """Whether the table is not enough. A GPU reads the moments rather than wait twice."""
@@ -241,7 +203,9 @@ class Tally:
         is_whole = running.count == samples and self.parameters[name].is_cpu
         return not running.is_in_table or (self._variance and not is_whole)
 
-    def report(self, scale: Tensor | float, group: Any, is_shared_out: bool) -> Report | None:
+    def report(
+        self, scale: Tensor | float, group: Any, is_shared_out: bool, layouts: Mapping[str, Layout]
+    ) -> Report | None:
         """None if a gradient is not finite. `scale` is the factor to be taken out of the loss,
         which with `is_shared_out` has also been divided by the number of samples."""
         names, refused = list(self.parameters), self.refused
@@ -260,10 +224,14 @@ class Tally:
         if group is not None:
             dist.all_reduce(shared, group=group)
         overall = shared[0] if group is not None else max(samples, 1)
-        totalled = [n for n in names if group is not None or self._needs_totals(n, samples)]
-        rest = [t for n in totalled for t in self._totals(n, samples, overall, group)]
-        rest.append(scale if isinstance(scale, Tensor) else None)
-        columns = [shared, squared_sums, *(t.to(device)[None] for t in rest if t is not None)]
+        wholes = (name for name in names if name not in layouts)
+        totalled = [n for n in wholes if group is not None or self._needs_totals(n, samples)]
+        rest = [t for name in totalled for t in self._totals(name, samples, overall, group)]
+        if layouts:
+            totalled += layouts
+            rest.append(self._totals_of_shards(layouts, int(shared[0]), group))
+        rest += [scale] if isinstance(scale, Tensor) else []
+        columns = [shared, squared_sums, *(t.to(device).reshape(-1) for t in rest)]
         values = torch.cat(columns).tolist()  # the one wait
 
         stream = iter(values)
@@ -291,10 +259,11 @@ class Tally:
             if spread is None:
                 spread = max(energy - count * mean, 0)
                 if self._variance and energy > _MOST_CANCELLATION * spread:
-                    mean, spread = (float(t or 0) for t in self._totals(name, samples, count, None))
+                    mean, spread = map(float, self._totals(name, samples, count, None))
             mean, spread = mean * unscale**2, spread * unscale**2
             means, spreads = means + mean, spreads + spread
-            moments = Unfinished(running.finished, [unscale, unscale**2 / (count - 1)])
+            finish = layouts[name].like_the_parameter if name in layouts else None
+            moments = Unfinished(running.finished, [unscale, unscale**2 / (count - 1)], finish)
             parameters[name] = ParameterReport(
                 snr_from_totals(count, mean, spread), moments if self._variance else None
             )

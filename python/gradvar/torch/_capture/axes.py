@@ -3,6 +3,7 @@
 import copy
 import enum
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -166,7 +167,8 @@ class SampleAxes:
 
     def _changes(self, call: Call, sample: int) -> dict[int, Tensor]:
         """How the outputs change when one sample does, from two more forward passes."""
-        if call.batch is None:
+        # A sharded twin would wait for the other ranks.
+        if call.batch is None or any(hasattr(m, "_get_fsdp_state") for m in call.model.modules()):
             return {}
         altered = call.batch.detach().clone()
         own: Any = (slice(None),) * self._batch_axis + (sample,)
@@ -213,12 +215,16 @@ def _is_confined(change: Tensor | None, axis: int, index: int) -> bool:
 
 def _twin(module: torch.nn.Module) -> torch.nn.Module:
     """It has buffers and attributes of its own. It shares the parameters, except for those that
-    start at zero, which could hide every change."""
+    start at zero, which could hide every change. It is not compiled."""
+    if (inner := module._modules.get("_orig_mod")) is not None:
+        module = inner
     twin = object.__new__(type(module))
     state = {
         k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()
     }
-    vars(twin).update(state)
+    vars(twin).update(state, _compiled_call_impl=None)
+    if getattr(state.get("forward"), "__self__", None) is module:
+        vars(twin)["forward"] = types.MethodType(state["forward"].__func__, twin)
     for name, parameter in module._parameters.items():
         if parameter is not None and parameter.is_floating_point() and not parameter.any():
             twin._parameters[name] = torch.nn.Parameter(0.02 * torch.randn_like(parameter))

@@ -128,6 +128,7 @@ _LAYERS: dict[str, Callable[[_Use], Built | None]] = {
     "Convolution": _convolution,
     "NativeLayerNorm": _layer_norm,
     "Mul": _multiply,
+    "Expand": _broadcast,
 }
 
 

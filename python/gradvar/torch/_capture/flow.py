@@ -25,23 +25,23 @@ from gradvar.torch._capture import (
     sequences,
 )
 from gradvar.torch._capture.graph import Vertex, takes_data
-from gradvar.torch._capture.nodes import Edge, Run, Unsupported
+from gradvar.torch._capture.nodes import Edge, Gradients, Run, Unsupported
 from gradvar.torch._capture.owners import NOBODY, Owners, joined
 from gradvar.torch._capture.parts import Built, Outer, Part, Shared, concatenated, wide_type
 
 # A reason stands for a gradient that has no per-sample form.
 Outcome = Owners | Shared | str
 
-_BATCH_NORM = (
+BATCH_NORM = (
     "BatchNorm in training mode mixes the samples; use eval mode or GroupNorm, or select the "
     "parameters after the last one"
 )
-_FEATURES = (
+FEATURES = (
     "the output axis that was taken for the samples holds a layer's features; have the model "
     "return its samples on batch_axis, or say how many there are with samples="
 )
-_VALUE_FREE = ("Add", "Sub", "Expand", "Repeat", "Embedding")  # a probe would only say "mixed"
-_HEAVY = ("Convolution", *moves.PRODUCTS)
+VALUE_FREE = ("Add", "Sub", "Expand", "Repeat", "Embedding")  # a probe would only say "mixed"
+HEAVY = ("Convolution", *moves.PRODUCTS)
 _MOST_WAITING = 6
 _MANY_VALUES = 2**26  # in one tensor's formed gradients. From here on the user is told
 
@@ -145,6 +145,20 @@ def outcomes(
     return _from_owned(run, vertex, owners, samples, slots)
 
 
+def arrivals(
+    vertex: Vertex, arriving: Gradients, deliveries: Sequence[Delivery], samples: int
+) -> dict[int, Outcome]:
+    """For each of a node's outputs by itself. One without a gradient still has its claim."""
+    found: dict[int, Outcome] = {**vertex.claims}
+    for output, gradient in enumerate(arriving):
+        own = [delivery for delivery in deliveries if delivery.output == output]
+        if gradient is not None and own:
+            found[output] = owners_of(vertex, output, own, gradient) or gathered(
+                gradient, own, samples
+            )
+    return found
+
+
 def _has_values(gradient: Tensor) -> bool:
     return gradient.numel() > 0 and not gradient._is_zerotensor()
 
@@ -186,8 +200,10 @@ def _from_owned(
     soles = {each.sole for each in owners.values()}
     if soles <= {NOBODY}:
         return {slot: _all_to(NOBODY, run.leaving[slot]) for slot in slots}
-    if _is_training_batch_norm(run) and (run.is_custom or _channels_mix_samples(owners)):
-        return dict.fromkeys(slots, _BATCH_NORM)
+    if _is_training_batch_norm(run):
+        if run.is_custom:
+            raise Unsupported(BATCH_NORM)
+        refuse_batch_statistics(owners)
 
     found: dict[int, Outcome] = {}
     shared, doubtful = [], []
@@ -201,7 +217,7 @@ def _from_owned(
             found[slot] = moved
         elif sole is not None:
             found[slot] = _all_to(sole, run.leaving[slot])
-        elif name not in _VALUE_FREE and takes_data(run.node.next_functions[slot][0], source[0]):
+        elif name not in VALUE_FREE and takes_data(run.node.next_functions[slot][0], source[0]):
             doubtful.append(slot)
         else:
             shared.append(slot)
@@ -235,9 +251,15 @@ def _is_training_batch_norm(run: Run) -> bool:
     return "BatchNorm" in run.operation and (run.is_custom or moves.uses_batch_statistics(run.node))
 
 
-def _channels_mix_samples(owners: dict[int, Owners]) -> bool:
-    """They do not in instance normalisation, which has the same node."""
-    return any(each.collapsed(set(each.axes) - {1}) is None for each in owners.values())
+def refuse_batch_statistics(owners: dict[int, Owners]) -> None:
+    """Instance normalisation has the same node, but each of its channels keeps to one sample."""
+    if any(each.collapsed(set(each.axes) - {1}) is None for each in owners.values()):
+        raise Unsupported(BATCH_NORM)
+
+
+def mistakes_features(owners: Owners) -> bool:
+    """For the output of a dense layer."""
+    return 1 in owners.axes and owners.collapsed([1]) is None
 
 
 def directly(
@@ -259,8 +281,8 @@ def _by_rule(
     if built := directly(vertex, edge, gradient, owners[0], samples):
         return Shared(direct=[built])
     is_layer = run.operation in ("Mm", "Addmm") and source[0].is_weight and moves.operand(edge) == 1
-    if is_layer and 1 in owners[0].axes and owners[0].collapsed([1]) is None:
-        return _FEATURES
+    if is_layer and mistakes_features(owners[0]):
+        return FEATURES
     use = rules.Use(edge, gradient.detach().to_dense(), owners[0], samples)
     return rules.factors_of(run.operation, use)
 
@@ -272,26 +294,25 @@ def _from_shared(
     for each in shared.values():
         inherited.add(Shared([], each.flags, each.looped, each.direct))
     if _is_training_batch_norm(run):
-        raise Unsupported(_BATCH_NORM)
+        raise Unsupported(BATCH_NORM)
     shared = {output: each for output, each in shared.items() if each.parts}
-    had_factors = not all(_is_formed(part) for each in shared.values() for part in each.parts)
+    before = [part for each in shared.values() for part in each.parts]
     found = {slot: Shared() for slot in slots}
-    by_node = [slot for slot in slots if not _push(run, shared, slot, found[slot])]
+    by_node = [slot for slot in slots if not push(run, shared, slot, found[slot])]
     if by_node:
         found |= loop.by_stack(
             run, {output: each.stack() for output, each in shared.items()}, by_node
         )
     for slot, result in found.items():
         result.add(inherited)
-        is_large = any(_is_formed(p) and p.left.numel() > _MANY_VALUES for p in result.parts)
-        if (is_large and had_factors) or (
+        if forms_too_much(before, result.parts) or (
             not vertex.is_weight and _repeats_the_model(run, vertex, slot, result)
         ):
             result.looped = result.looped or run.operation
     return found
 
 
-def _push(run: Run, shared: dict[int, Shared], slot: int, result: Shared) -> bool:
+def push(run: Run, shared: dict[int, Shared], slot: int, result: Shared) -> bool:
     for output, each in shared.items():
         edge = run.edge(output, slot)
         if any(g is not None and g.is_complex() for g in (run.arriving[output], run.leaving[slot])):
@@ -304,15 +325,20 @@ def _push(run: Run, shared: dict[int, Shared], slot: int, result: Shared) -> boo
     return True
 
 
-def _is_formed(part: Part) -> TypeGuard[Outer]:
+def is_formed(part: Part) -> TypeGuard[Outer]:
     return isinstance(part, Outer) and part.right is None
+
+
+def forms_too_much(before: list[Part], after: list[Part]) -> bool:
+    is_large = any(is_formed(part) and part.left.numel() > _MANY_VALUES for part in after)
+    return is_large and not all(map(is_formed, before))
 
 
 def _repeats_the_model(run: Run, vertex: Vertex, slot: int, result: Shared) -> bool:
     """Whether an operation on activations ran for each sample, as it must where samples mix."""
-    formed = any(map(_is_formed, result.parts))
+    formed = any(map(is_formed, result.parts))
     grew = _size([run.leaving[slot]]) > _size(run.arriving) and run.operation not in moves.WINDOWS
-    is_costly = run.operation in _HEAVY or (
+    is_costly = run.operation in HEAVY or (
         grew and run.operation not in ("Embedding", *moves.INDEXING)
     )
     return formed and is_costly and takes_data(run.node, vertex)

@@ -23,7 +23,7 @@ from gradvar.torch._capture.nodes import (
 from gradvar.torch._capture.owners import NOBODY, Owners, Shape
 
 REENTRANT = CUSTOM + "CheckpointFunction"
-_REARRANGING = {*moves.RESHAPES, *moves.PERMUTATIONS, *moves.WINDOWS, *moves.COPIES}
+REARRANGING = {*moves.RESHAPES, *moves.PERMUTATIONS, *moves.WINDOWS, *moves.COPIES}
 _LOOKUPS = {"Embedding", "EmbeddingBag", "Gather", REENTRANT, *moves.INDEXING}
 _OF_CONSTANTS = {"Mv", "Dot", "Vdot", "Cat", "Stack", "WeightNormInterface"}
 
@@ -65,7 +65,7 @@ class Vertex:
 
     def __init__(self, name: str, sources: "list[Source]") -> None:
         self.operation, self.sources = name, sources
-        only = sources[0] if name in _REARRANGING else None
+        only = sources[0] if name in REARRANGING else None
         self.is_weight: bool = not sources or (only is not None and only[0].is_weight)
         self.weight: Weight | None = None
         self.claims: dict[int, Owners] = {}

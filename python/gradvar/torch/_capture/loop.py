@@ -39,9 +39,13 @@ def _looped(
     for slot, stack, real in zip(slots, stacks, reals, strict=True):
         found[slot] = Shared([Outer.of_stack(stack)])
         if run.is_custom:  # whose backward need not be linear
-            gap, *sizes = map(_norm, (stack.sum(0) - real.to_dense(), stack, real.to_dense()))
-            found[slot].flags.append(gap > _NONLINEAR * sum(sizes))
+            found[slot].flags.append(falls_short(stack.sum(0), _norm(stack), real.to_dense()))
     return found
+
+
+def falls_short(total: Tensor, size: Tensor, real: Tensor) -> Tensor:
+    """A flag, for per-sample gradients with this sum and this norm."""
+    return _norm(total - real) > _NONLINEAR * (size + _norm(real))
 
 
 def _norm(tensor: Tensor) -> Tensor:

@@ -210,6 +210,8 @@ def joined_window(edge: Edge) -> tuple[int, slice | int] | None:
     """For cat and stack: an axis of the output, and the input's place on it. None if another input
     needs no gradient, since the node then hides its length."""
     axis = edge.axis()
+    if hasattr(edge.node, "_saved_place"):  # in a compiled graph
+        return axis, edge.node._saved_place
     if len(edge.output_shape) > len(edge.input_shape):
         return axis, edge.slot
     sources, length = edge.node.next_functions, edge.input_shape[axis]
@@ -316,7 +318,7 @@ def _class_scores(edge: Edge, owners: Owners) -> Owners | None:
 def _passed_on(edge: Edge, owners: Owners) -> Owners | None:
     """Output i is input i."""
     is_own = edge.output == edge.slot
-    return owners if is_own else Owners.along(NOBODY, 0, len(edge.input_shape))
+    return owners if is_own else Owners.nobody(len(edge.input_shape))
 
 
 _REDUCTIONS = (
@@ -351,6 +353,7 @@ _FAMILIES: dict[tuple[str, ...], Move] = {
     ("NllLoss", "NllLoss2D"): _class_scores,
     ("MseLoss", "BinaryCrossEntropyWithLogits", "SmoothL1Loss", "HuberLoss"): _broadcast,
     (CUSTOM + "BackwardHookFunction", CUSTOM + "_DDPSink"): _passed_on,
+    (CUSTOM + "RegisterPostBackwardFunction",): _passed_on,
 }
 _MOVES = {name: move for names, move in _FAMILIES.items() for name in names}
 

@@ -17,6 +17,7 @@ from gradvar.torch._capture.owners import Shape
 
 Gradients = Sequence[Tensor | None]
 _T = TypeVar("_T")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 CUSTOM = "custom "  # before the name of an autograd.Function, which may be that of a built-in
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z0-9_]*[a-z0-9]_|__(i(add|sub|mul|truediv)|setitem)__")
@@ -24,6 +25,12 @@ _IN_PLACE = re.compile(r"(?!requires_grad)[a-z0-9_]*[a-z0-9]_|__(i(add|sub|mul|t
 
 class Unsupported(Exception):
     """Its message is the reason why some parameters have no per-sample gradients, and a way out."""
+
+
+def reason_for(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"gradvar could not follow the samples ({type(error).__name__}: {error})"
 
 
 class Edge(NamedTuple):
@@ -55,8 +62,28 @@ def _signed(value: int | None) -> int | None:
     return value - 2**64 if value is not None and value >= 2**63 else value
 
 
+def uncompiled(function: _Function) -> _Function:
+    """For a hook. Called from compiled code, it and all that it calls would be compiled too.
+
+    Unlike torch.compiler.disable, this imports no compiler, and costs nothing per call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def will_run(node: Any) -> bool:
+    """In the running pass, which may have been asked for some gradients only."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for an input of autograd.grad
+        return True
 
 
 def operation(node: Any) -> str:
@@ -141,7 +168,7 @@ def _in_retaining_pass(work: Callable[[], _T]) -> _T:
 
 def consumes_its_state(name: str) -> bool:
     """Whether the node's real run leaves it unable to run again, so that reruns must come first."""
-    return "Rnn" in name or name == CUSTOM + "CompiledFunction"
+    return "Rnn" in name and not name.startswith(CUSTOM)
 
 
 class _NoSideEffects(TorchFunctionMode):
@@ -189,16 +216,7 @@ def _run_custom(node: Any, arriving: Gradients) -> Gradients:
         for given in [next(g for g in arriving if g is not None)]
         for gradient, meta in zip(arriving, node._input_metadata, strict=True)
     ]
-    if operation(node) == CUSTOM + "CompiledFunction":
-        try:
-            results = _in_retaining_pass(lambda: node.apply(*filled))
-        except RuntimeError as error:  # it overwrites what it has saved
-            raise Unsupported(
-                "torch.compile hides the operations, and its backward can run only once; run "
-                "measured steps on the uncompiled model"
-            ) from error
-    else:
-        results = _without_trace(lambda: node.apply(*filled), filled[0].device)
+    results = _without_trace(lambda: node.apply(*filled), filled[0].device)
     # It returns one result for each argument, and the graph has a slot for each tensor.
     results = results if isinstance(results, tuple) else (results,)
     wanted = iter(r for r, needed in zip(results, node.needs_input_grad, strict=False) if needed)
@@ -214,9 +232,7 @@ def rerun(node: Any, arriving: Gradients) -> Gradients:
 
 
 def before_its_run(node: Any, arriving: Gradients) -> Gradients:
-    """What a node is about to give its inputs. Of a built-in one, only the shapes will be read."""
-    if isinstance(node, BackwardCFunction):
-        return rerun(node, [g if g is None else g.clone() for g in arriving])
+    """Zeros in the shapes of what a node is about to give its inputs."""
     given = next((g for g in arriving if g is not None), None)
     wanted = (above and above._input_metadata[output] for above, output in node.next_functions)
     return [

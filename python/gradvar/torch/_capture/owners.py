@@ -106,6 +106,11 @@ class Owners:
         """One sample for each index of an axis."""
         return cls.along(np.arange(samples), axis, rank)
 
+    @classmethod
+    @_remembered
+    def nobody(cls, rank: int) -> "Owners":
+        return cls.along(NOBODY, 0, rank)
+
     @property
     def sole(self) -> int | None:
         """The owner of all entries, if there is one."""

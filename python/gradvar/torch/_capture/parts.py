@@ -262,6 +262,10 @@ class Shared:
             self.flags = list({id(flag): flag for flag in self.flags + other.flags}.values())
         self.looped = self.looped or other.looped
 
+    def of_parameter(self) -> "Shared":
+        """Once it has reached the parameter, where `direct` parts are like any other."""
+        return Shared([*self.parts, *self.direct], self.flags, self.looped)
+
     def stack(self) -> Tensor:
         return functools.reduce(operator.add, (part.stack() for part in concatenated(self.parts)))
 

@@ -93,11 +93,11 @@ class Samples:
         self._axes = SampleAxes(batch_axis)
         self._bags: list[tuple[Tensor, int]] = []
 
-    def note_bags(self, _: Any, arguments: Any, keywords: Any, output: Tensor) -> None:
-        """A forward hook for EmbeddingBag modules."""
+    def note_bags(self, arguments: Any, keywords: Any, result: Any) -> None:
+        """After a call of an EmbeddingBag module."""
         if torch.is_grad_enabled():
-            given = tensors_in([arguments, keywords])
-            self._bags += [(each, len(output)) for each in given if not each.is_floating_point()]
+            given, bags = tensors_in([arguments, keywords]), len(next(tensors_in(result)))
+            self._bags += [(each, bags) for each in given if not each.is_floating_point()]
 
     def forget(self) -> None:
         self._bags = []

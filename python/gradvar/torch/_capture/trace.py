@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from gradvar._core import PerSampleGradients
-from gradvar.torch._capture import flow, fusing, graph, nodes, plan
+from gradvar.torch._capture import compiled, flow, fusing, graph, nodes, plan
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.graph import Source, Vertex
-from gradvar.torch._capture.nodes import Gradients, Run, Unsupported
+from gradvar.torch._capture.nodes import Gradients, Run, Unsupported, reason_for
 from gradvar.torch._capture.owners import Owners
 from gradvar.torch._capture.parts import Shared
 
@@ -33,12 +33,6 @@ class Anchor(NamedTuple):
 
     tensor: Tensor
     owners: Owners
-
-
-def reason_for(error: Exception) -> str:
-    if isinstance(error, Unsupported):
-        return str(error)
-    return f"gradvar could not follow the samples ({type(error).__name__}: {error})"
 
 
 class Backward:
@@ -61,7 +55,11 @@ class Backward:
             raise Unsupported("gradvar measures real parameters only; store it as two real ones")
         trace, deliveries = next(iter(fed.items()), (next(iter(self.traces)), []))
         shared = flow.gathered(arrived, deliveries, trace.samples)
-        return trace, Shared([*shared.parts, *shared.direct], shared.flags, shared.looped)
+        return trace, shared.of_parameter()
+
+    def taker(self, trace: "Trace", name: str) -> Callable[[Shared, Tensor], None] | None:
+        """What uses up a parameter's per-sample gradients and their sum before that has arrived."""
+        return None
 
     def fuse(self, gradients: PerSampleGradients) -> tuple[Tensor, Any]:
         """Their sum, and their statistics. Only a trace that is `fused` asks for them."""
@@ -154,7 +152,9 @@ class Trace:
             node.run_function = functools.partial(self._recompute, vertex, node.run_function)
             return
         nodes.keep_readable(node)
-        if nodes.consumes_its_state(vertex.operation):
+        if vertex.operation == compiled.OPERATION:
+            node.register_prehook(functools.partial(self._listen, vertex))
+        elif nodes.consumes_its_state(vertex.operation):
             node.register_prehook(functools.partial(self._before, vertex))
         elif self._is_fused and vertex.operation in fusing.LAYERS:
             source = vertex.sources[fusing.LAYERS[vertex.operation][0]]
@@ -214,14 +214,50 @@ class Trace:
         except Exception as error:
             return dict.fromkeys(self._wanted(vertex), reason_for(error))
 
+    @nodes.uncompiled
     def _reach(self, root: Source, _: Gradients) -> None:
         if backward := self._enter(root and root[0]):
             backward.traces[self] = None
 
+    @nodes.uncompiled
     def _before(self, vertex: Vertex, arriving: Gradients) -> None:
         if backward := self._enter(vertex):
             backward.early[vertex] = self._outcomes(backward, vertex, arriving, None, {})
 
+    @nodes.uncompiled
+    def _listen(self, vertex: Vertex, arriving: Gradients) -> None:
+        if (backward := self._enter(vertex)) is None:
+            return
+        outcomes: dict[int, Outcome] = {}
+        backward.early[vertex], deliveries = outcomes, backward.inbox.pop(vertex, [])
+        if not deliveries and not vertex.claims:
+            return
+        backward.traces[self], node = None, torch._C._current_autograd_node()
+        edges = zip(vertex.sources, node.next_functions, strict=True)
+        sources = {slot: s[0] for slot, (s, (n, _)) in enumerate(edges) if s and nodes.will_run(n)}
+        takers = {
+            slot: taker
+            for slot, source in sources.items()
+            if (name := self._sole_uses.get(source)) and (taker := backward.taker(self, name))
+        }
+        try:
+            found = flow.arrivals(vertex, arriving, deliveries, self.samples)
+            compiled.listen(node, compiled.Listener(self.samples, found, sources, takers, outcomes))
+        except Exception as error:
+            outcomes.update(dict.fromkeys(sources, reason_for(error)) | outcomes)
+
+    @functools.cached_property
+    def _sole_uses(self) -> dict[Vertex, str]:
+        """The parameters that one operation takes, by their vertices."""
+        named = ((name, p, self.leaves[id(p)]) for name, p in self.parameters.items())
+        return {
+            leaf: name
+            for name, parameter, leaf in named
+            if leaf.weight and leaf.weight.uses[0] == 1 and self.arrives_once(parameter)
+            if not parameter.is_complex()
+        }
+
+    @nodes.uncompiled
     def _stand_in(self, vertex: Vertex, arriving: Gradients) -> None:
         backward, gradient = self._current(None), arriving[0]
         if backward is None or gradient is None or torch.is_grad_enabled():
@@ -233,6 +269,7 @@ class Trace:
                 mode.start()
                 backward.stand_ins[vertex] = mode
 
+    @nodes.uncompiled
     def _after(self, vertex: Vertex, leaving: Gradients, arriving: Gradients) -> None:
         if (backward := self._enter(vertex)) is None:
             return

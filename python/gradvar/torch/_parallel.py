@@ -1,0 +1,181 @@
+"""Models that are spread over ranks: `fully_shard`, and the kinds that are refused."""
+
+import collections
+import inspect
+import math
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from gradvar.torch._messages import Refusal
+
+_TENSOR_PARALLEL = (
+    "the model has DTensors that are not fully_shard's alone, as under tensor parallelism, where "
+    "several ranks hold parts of one sample's gradient; use fully_shard or DistributedDataParallel"
+)
+_FLATTENED = "the first FSDP, FullyShardedDataParallel, has flattened it; use fully_shard"
+_OTHER_RANKS = (
+    "fully_shard spreads it over other ranks than those that are merged; pass distributed= the "
+    "process group of its whole mesh"
+)
+_ONE_STAGE = "pass distributed= the group of the ranks that hold the same stage, or False"
+_PIPELINE = f"the model is a stage of a pipeline, and other ranks hold other stages; {_ONE_STAGE}"
+_DIFFERENT = f"the ranks monitor parameters of different shapes, as in a pipeline; {_ONE_STAGE}"
+
+
+class Layout:
+    """A parameter that `fully_shard` manages.
+
+    Attributes:
+        unit: the parameters that are gathered and reduced together with it.
+        gathered: what stands in for it in the autograd graph, once its unit has run.
+    """
+
+    def __init__(self, managed: Any, unit: Any) -> None:
+        self.unit, self._sharded = unit, managed.sharded_param
+        self.gathered: Tensor | None = getattr(managed, "_unsharded_param", None)
+        self.is_tensor_parallel: bool = managed.is_dtensor
+        self._mesh, self._placements = self._sharded.device_mesh, self._sharded.placements
+
+    @property
+    def groups(self) -> list[Any]:
+        """Reducing over each in turn reduces over the mesh."""
+        return list(self._mesh.get_all_groups())
+
+    @property
+    def copies(self) -> int:
+        """How many ranks hold each shard."""
+        sizes = zip(self._mesh.shape, self._placements, strict=True)
+        return math.prod(size for size, placement in sizes if placement.is_replicate())
+
+    @property
+    def whole(self) -> Tensor:
+        """Zeros that are like the parameter and take no memory, on the device that computes."""
+        zero = torch.zeros((), dtype=self._sharded.dtype, device=self.unit.device)
+        return zero.expand(self._sharded.shape)
+
+    @property
+    def local(self) -> Tensor:
+        """The same for this rank's shard."""
+        return self.whole.new_zeros(()).expand(self._sharded.to_local().shape)
+
+    def spans(self, group: Any) -> bool:
+        merged = [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
+        return sorted(self._mesh.mesh.flatten().tolist()) == sorted(merged)
+
+    def _spread(self, tensor: Tensor, placements: Any) -> Any:
+        from torch.distributed.tensor import DTensor
+
+        shape, strides = (
+            self._sharded.shape,
+            torch.empty(self._sharded.shape, device="meta").stride(),
+        )
+        return DTensor.from_local(tensor, self._mesh, placements, shape=shape, stride=strides)
+
+    def _shard(self, whole: Tensor, placement: Any) -> Tensor:
+        spread = self._spread(whole, [placement] * self._mesh.ndim)
+        shard: Tensor = spread.redistribute(placements=self._placements).to_local()
+        return shard.clone(memory_format=torch.contiguous_format)  # a view would keep the whole
+
+    def shard_of(self, same_on_all_ranks: Tensor) -> Tensor:
+        from torch.distributed.tensor import Replicate
+
+        return self._shard(same_on_all_ranks, Replicate())
+
+    def shard_of_sum(self, summand: Tensor) -> Tensor:
+        from torch.distributed.tensor import Partial
+
+        return self._shard(summand, Partial())
+
+    def like_the_parameter(self, shard: Tensor) -> Any:
+        return self._spread(shard, self._placements)
+
+
+def layouts_in(model: nn.Module) -> dict[int, Layout]:
+    """By the id of what each module holds now, at times the shard and at times the whole."""
+    if not dist.is_available() or not dist.is_initialized():
+        return {}
+    states = {m._get_fsdp_state() for m in model.modules() if hasattr(type(m), "_get_fsdp_state")}  # type: ignore[operator]
+    return {
+        id(getattr(each._module_info.module, each._module_info.param_name)): Layout(each, unit)
+        for state in states
+        for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for each in (unit.fsdp_params if unit else ())
+    }
+
+
+def before_reduction(unit: Any, hook: Callable[[Any], None]) -> RemovableHandle:
+    """When a unit's backward is over. All ranks come there in one order, whatever their graphs."""
+    if "_gradvar_hooks" not in vars(unit):
+        unit._gradvar_hooks, original = collections.OrderedDict(), unit.post_backward
+
+        def post_backward(*arguments: Any) -> None:
+            # With neither, ranks may take different numbers of passes without waiting.
+            if unit.reduce_grads or unit.reshard_after_backward:
+                for each in list(unit._gradvar_hooks.values()):
+                    each(unit)
+            original(*arguments)
+
+        unit.post_backward = post_backward
+    handle = RemovableHandle(unit._gradvar_hooks)
+    unit._gradvar_hooks[handle.id] = hook
+    return handle
+
+
+def _is_dtensor(parameter: Tensor) -> bool:
+    return hasattr(parameter, "placements")
+
+
+def _is_flattened(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return _is_dtensor(parameter) or _is_flattened(parameter)
+
+
+def objection_to(
+    model: nn.Module,
+    chosen: Mapping[str, Tensor],
+    layouts: Mapping[str, Layout],
+    group: Any,
+    is_default: bool,
+) -> str | None:
+    """For a call of the model. `is_default` if the user has not said which ranks to merge."""
+    if not dist.is_available() or not dist.is_initialized():
+        return None
+    if any(map(_is_flattened, chosen.values())):
+        return _FLATTENED
+    managed = layouts_in(model) if is_default else {}
+    others = [p for name, p in chosen.items() if name not in layouts]
+    others += [p for p in model.parameters() if id(p) not in managed] if is_default else []
+    every = [*layouts.values(), *managed.values()]
+    if any(map(_is_dtensor, others)) or any(layout.is_tensor_parallel for layout in every):
+        return _TENSOR_PARALLEL
+    if is_default and group is not None and _is_in_pipeline():
+        return _PIPELINE
+    by_mesh = {layout._mesh: layout for layout in layouts.values()}
+    return None if all(layout.spans(group) for layout in by_mesh.values()) else _OTHER_RANKS
+
+
+def _is_in_pipeline() -> bool:
+    package = "torch.distributed.pipelining"
+    frame = inspect.currentframe() if package in sys.modules else None
+    while frame and not frame.f_globals.get("__name__", "").startswith(package):
+        frame = frame.f_back
+    return frame is not None
+
+
+def require_same_shapes(parameters: Mapping[str, Tensor], group: Any) -> None:
+    """Or the ranks' reductions would not match, and hang."""
+    digest = zlib.crc32(repr([tuple(p.shape) for p in parameters.values()]).encode())
+    extremes = torch.tensor([digest, -digest], device=next(iter(parameters.values())).device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
+    if extremes.sum():
+        raise Refusal(dict.fromkeys(parameters, _DIFFERENT))
