@@ -45,7 +45,7 @@ def _hooked(case: Case, variance: bool) -> Step:
     return lambda *batch: (hooks(), train(*batch), hooks().step())[2]
 
 
-def _in_turn(case: Case, steps: dict[str, Step]) -> dict[str, Contender]:
+def in_turn(case: Case, steps: dict[str, Step]) -> dict[str, Contender]:
     """Each call takes the next batch. The first, whose error is reported, takes the last."""
 
     def contender(step: Step) -> Contender:
@@ -55,7 +55,7 @@ def _in_turn(case: Case, steps: dict[str, Step]) -> dict[str, Contender]:
     return {name: contender(step) for name, step in steps.items()}
 
 
-def _case(run: Run, name: str) -> Case:
+def case_for(run: Run, name: str) -> Case:
     case = CASES[name]()
     size = slice(2 if run.quick else None)
     batches = [(x[size].to(run.device), y[size].to(run.device)) for x, y in case.batches]
@@ -63,7 +63,7 @@ def _case(run: Run, name: str) -> Case:
 
 
 def _measure(run: Run, name: str) -> None:
-    case = _case(run, name)
+    case = case_for(run, name)
     steps = {"plain step": peers.plain(case), "gradvar, skipped step": monitored(case, every=10**9)}
     steps |= {mode: monitored(case, **options) for mode, options in MODES.items()}
     if case.goals:
@@ -73,7 +73,7 @@ def _measure(run: Run, name: str) -> None:
         steps["Opacus, ghost clipping"] = peers.ghost_clipping(case)
     error = functools.partial(relative_error, exact=case.exact_norms())
     rounds = 8 if case.autocast or not case.goals else 20
-    seconds = run.compare(f"a step of {name}", _in_turn(case, steps), error, rounds, one_pool=True)
+    seconds = run.compare(f"a step of {name}", in_turn(case, steps), error, rounds, one_pool=True)
     for mode, goal in zip(MODES, () if run.on_gpu else case.goals, strict=False):
         run.goal(name, mode, seconds[mode] / seconds["plain step"], "steps", most=goal)
     if name in ("MLP", "LeNet"):
@@ -84,7 +84,7 @@ def _measure(run: Run, name: str) -> None:
             "Opacus, variances": peers.opacus(case),
             "BackPACK, variances": peers.backpack(case),
         }
-        run.compare(f"other libraries on {name}", _in_turn(case, libraries), error)
+        run.compare(f"other libraries on {name}", in_turn(case, libraries), error)
     if case.goals and not run.on_gpu and not run.quick:
         _memory(run, name, sum(p.nbytes for p in case.model.parameters()) / 1e6)
 
@@ -120,7 +120,7 @@ def _gpt2_small(run: Run) -> None:
             "hooks": _hooked(each, False),
         }
         seconds = run.compare(
-            f"{title}, {label}", _in_turn(each, steps), None if each.autocast else error
+            f"{title}, {label}", in_turn(each, steps), None if each.autocast else error
         )
         run.goal(title, label, seconds["gradvar"] / seconds["plain step"], "steps", most=1.35)
     variances = {
@@ -129,7 +129,7 @@ def _gpt2_small(run: Run) -> None:
         "gradvar, fused, variances": monitored(case, variance=True, fused=True),
         "hooks, variances": _hooked(case, True),
     }
-    run.compare(f"{title}, with variances", _in_turn(case, variances), error)
+    run.compare(f"{title}, with variances", in_turn(case, variances), error)
 
 
 def main(run: Run) -> None:

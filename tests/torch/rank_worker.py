@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import sys
 
 import pytest
@@ -14,9 +13,8 @@ from torch import nn
 import gradvar
 from torch_checks import Model, looped, mlp, squared_error
 
-port, rank = map(int, sys.argv[1:])
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+rank = int(sys.argv[2])
+dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)
 inputs = torch.tensor([[1.0, 3], [5.0, 7, 9]][rank])[:, None]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
 results = {}

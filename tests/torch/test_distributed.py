@@ -1,25 +1,36 @@
-"""The monitor on two ranks. rank_worker.py holds the cases."""
+"""The monitor on several ranks. rank_worker.py and sharded_worker.py hold the cases."""
 
 import json
-import socket
 import subprocess
 
 import pytest
 
 
-def test_two_ranks(python):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    ranks = [
-        subprocess.Popen(python("rank_worker.py", port, rank), stdout=subprocess.PIPE)
-        for rank in (0, 1)
-    ]
-    try:
-        results = [json.loads(rank.communicate(timeout=180)[0]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+@pytest.fixture
+def ranks(python, tmp_path, monkeypatch):
+    """What a script prints on each of so many ranks."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    started = []
+
+    def run(script, count):
+        commands = [python(script, (tmp_path / "store").as_uri(), rank) for rank in range(count)]
+        started.extend(subprocess.Popen(each, stdout=subprocess.PIPE) for each in commands)
+        return [json.loads(each.communicate(timeout=300)[0]) for each in started]
+
+    yield run
+    for each in started:
+        each.kill()
+
+
+def test_sharded_models(ranks):
+    passed = ranks("sharded_worker.py", 4)
+    assert len(passed[0]) == 12
+    assert passed == [passed[0]] * 4
+
+
+def test_two_ranks(ranks):
+    results = ranks("rank_worker.py", 2)
     assert results[0].pop("weights") == results[1].pop("weights")
     for result, norms in zip(results, ([1, 9], [25, 49, 81]), strict=True):
         assert result.pop("norms") == pytest.approx(norms)

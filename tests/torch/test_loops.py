@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -327,6 +328,23 @@ class Recomputed(torch.autograd.Function):
         with torch.enable_grad():
             context.module(context.x).backward(gradient)
         return None, context.x.grad
+
+
+def test_a_reentrant_checkpoint_in_a_call_that_is_left_out():
+    model = Model(
+        lambda s, x: checkpoint.checkpoint(s.b, s.a(x), use_reentrant=True),
+        a=nn.Linear(5, 5),
+        b=mlp(),
+    )
+    inputs = torch.randn(6, 5)
+    with Monitor(model) as monitor:
+        model(inputs[:0]).sum().backward()
+        backward(model, inputs)
+        assert_report(
+            monitor.step(),
+            looped(nn.Sequential(OrderedDict(model.named_children())), inputs),
+            False,
+        )
 
 
 def test_a_backward_with_side_effects_is_never_run_again():

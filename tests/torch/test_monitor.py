@@ -127,7 +127,7 @@ def test_every_and_close():
     model, inputs = mlp(), torch.randn(6, 5)
     with Monitor(model, every=3, parameters=lambda name: "bias" in name) as monitor:
         for step in range(7):
-            assert is_unhooked(model) == (step % 3 != 0)
+            assert any(p._backward_hooks for p in model.parameters()) == (step % 3 == 0)
             report = train_step(model, monitor, inputs)
             assert (report and list(report.parameters)) == (
                 None if step % 3 else ["0.bias", "2.bias"]

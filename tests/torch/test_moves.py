@@ -114,34 +114,33 @@ def test_a_probe_leaves_state_and_random_streams_as_they_were():
 
 def _by(choose):
     """A move that applies alike to the rows and to their owners, which are one column."""
-
-    def move(rows, owners, generator):
-        state = generator.get_state()
-        moved = choose(rows, generator)
-        return moved, choose(owners[:, None], generator.set_state(state))[:, 0]
-
-    return move
+    return lambda rows, owners, key: (choose(rows, key), choose(owners[:, None], key)[:, 0])
 
 
-def _some(x, generator):
-    return torch.randint(len(x), (len(x) + 1,), generator=generator)
+def _uniform(count, key):
+    """From a tensor, since the compiler cannot follow a generator."""
+    return (1e4 * (key * torch.arange(1, count + 1)).sin()).frac().abs()
 
 
-def _order(x, generator):
-    return torch.randperm(len(x), generator=generator)
+def _some(x, key):
+    return (len(x) * _uniform(len(x) + 1, key)).long()
 
 
-def _kept(x, generator):
-    return _order(x, generator) <= 0.7 * len(x)
+def _order(x, key):
+    return _uniform(len(x), key).argsort()
 
 
-def _written(x, generator):
+def _kept(x, key):
+    return _order(x, key) <= 0.7 * len(x)
+
+
+def _written(x, key):
     result = torch.zeros_like(x)
-    result[_order(x, generator)] = x
+    result[_order(x, key)] = x
     return result
 
 
-def _overwritten(x, generator):
+def _overwritten(x, _):
     result, half = x.clone(), len(x) // 2
     result[:half] = x[len(x) - half :]
     return result
@@ -185,6 +184,24 @@ MOVES = {
 }
 
 
+def moving(stages, samples, length):
+    """A model with a layer after each list of moves, and two batches that move differently."""
+
+    def forward(self, x, key):
+        rows, owners = self.first(x).flatten(0, 1), torch.arange(samples).repeat_interleave(length)
+        for layer, names in zip(self.layers, stages, strict=True):
+            for name in names:
+                key = key + 1
+                rows, owners = MOVES[name](rows, owners, key)
+            rows = layer(rows).tanh()
+        return rows.new_zeros(samples, 3).index_add(0, owners, rows).repeat(1, 4)
+
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)) for _ in stages)
+    model = Model(forward, first=nn.Linear(2, 3), layers=layers).double()
+    return model, [(torch.randn(samples, length, 2).double(), k) for k in torch.rand(2).double()]
+
+
 @pytest.mark.filterwarnings("ignore:.*slow route")
 @settings(max_examples=80)
 @given(
@@ -193,17 +210,4 @@ MOVES = {
     length=st.integers(1, 4),
 )
 def test_random_moves_of_rows(stages, samples, length):
-    def forward(self, x, seed):
-        generator = torch.Generator().manual_seed(seed)
-        rows, owners = self.first(x).flatten(0, 1), torch.arange(samples).repeat_interleave(length)
-        for layer, names in zip(self.layers, stages, strict=True):
-            for name in names:
-                rows, owners = MOVES[name](rows, owners, generator)
-            rows = layer(rows).tanh()
-        return rows.new_zeros(samples, 3).index_add(0, owners, rows).repeat(1, 4)
-
-    torch.manual_seed(0)
-    layers = nn.ModuleList(nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)) for _ in stages)
-    model = Model(forward, first=nn.Linear(2, 3), layers=layers).double()
-    batches = [(torch.randn(samples, length, 2).double(), seed) for seed in range(2)]
-    check_calls(model, batches, slow=None, tolerance=1e-7)
+    check_calls(*moving(stages, samples, length), slow=None, tolerance=1e-7)

@@ -25,7 +25,7 @@ from gradvar.torch._functional import this_thread, unwrapped
 from gradvar.torch._messages import Refusal, warn_of_loops
 from gradvar.torch._parallel import objection_to, require_same_shapes
 from gradvar.torch._passes import Pass, Passes
-from gradvar.torch._relay import Method, Relay, retraced
+from gradvar.torch._relay import Method, relay, retraced
 from gradvar.torch._report import Report
 from gradvar.torch._selection import Selection
 
@@ -36,13 +36,13 @@ _DECAY = 0.95  # of the smoothed signal and noise, per measured step
 class _Hook:
     """Calls a method of the monitor. A copy or a pickle of the model gets one that does nothing."""
 
-    def __init__(self, relay: Relay | None = None, method: Any = None) -> None:
-        self._relay, self._method = relay, method
+    def __init__(self, method: Method | None = None) -> None:
+        self._method = method
 
     @uncompiled
-    def __call__(self, module: nn.Module, arguments: Any, keywords: Any, result: Any) -> None:
-        if self._relay is not None:
-            self._relay.call(self._method, module, arguments, keywords, result)
+    def __call__(self, _: nn.Module, arguments: Any, keywords: Any, result: Any) -> None:
+        if self._method is not None:
+            relay(self._method, arguments, keywords, result)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
@@ -102,7 +102,7 @@ class Monitor:
         self._selection = Selection(model, parameters, self._on_gradient, self._on_reduction)
         self._model, self._variance = unwrapped(model), bool(variance)
         self._scaler, self._distributed, self._is_fused = scaler, distributed, bool(fused)
-        self._hooks, self._relay = ExitStack(), Relay()
+        self._hooks = ExitStack()
         self._hooked: dict[tuple[int, Method], nn.Module] = {}
         self._closed = self._is_shared_out = self._ranks_agree = False
         self._steps = self._pauses = self.overflowed = 0
@@ -133,8 +133,7 @@ class Monitor:
         """It stays through skipped steps, or compiled code would come in two versions."""
         if (id(module), method) not in self._hooked:
             self._hooked[id(module), method] = module
-            hook = _Hook(self._relay, method)
-            self._hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            self._hooks.enter_context(module.register_forward_hook(_Hook(method), with_kwargs=True))
             self._hooks.enter_context(retraced(module))
 
     def _current(self, outer: Backward | None = None) -> Pass | None:
@@ -143,11 +142,11 @@ class Monitor:
             return None
         return self._passes.current(outer)
 
-    def _after_bags(self, _: Any, arguments: Any, keywords: Any, result: Any) -> None:
+    def _after_bags(self, arguments: Any, keywords: Any, result: Any) -> None:
         if self._passes is not None:
             self._samples.note_bags(arguments, keywords, result)
 
-    def _after_forward(self, _: Any, arguments: Any, keywords: Any, result: Any) -> None:
+    def _after_forward(self, arguments: Any, keywords: Any, result: Any) -> None:
         if self._passes is None:
             return
         is_transformed = torch._C._are_functorch_transforms_active()

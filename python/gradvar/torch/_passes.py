@@ -164,6 +164,9 @@ class Passes:
         running = self._running.get(task)
         if running is None:
             new = Pass(self._variance, self.is_mean)
+            # A reentrant checkpoint in a call that is left out runs a pass inside that call's.
+            others = (each for each in self._running.values() if isinstance(each, Pass))
+            new.is_excused = any(each.is_ignored and not each.is_over for each in others)
             running = self._running.setdefault(task, new)  # each device's hooks have a thread
             if running is new:
                 end = functools.partial(self._end, new, self._was_cleared())

@@ -1,7 +1,7 @@
 """Forward hooks that see real tensors, also where torch.compile traces the module's call."""
 
 import contextlib
-import weakref
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,45 +10,29 @@ from torch import nn
 
 from gradvar.torch._capture import tensors_in, uncompiled
 
-Method = Callable[[nn.Module, Any, Any, Any], None]
+Method = Callable[[Any, Any, Any], None]
 
 
-class Relay:
-    """It makes a call at once or, if that is being traced, as soon as the graph has run.
-
-    A call out of the graph would break it. But the compiler repeats assignments to attributes after
-    each run, and one of those here drops the last reference to an object that has a finalizer.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: tuple[tuple[Any, ...], ...] = ()
-        self._trigger: _Trigger | None = _Trigger(self)
-
-    def call(
-        self, method: Method, module: nn.Module, arguments: Any, keywords: Any, result: Any
-    ) -> None:
-        if not torch.compiler.is_compiling():
-            method(module, arguments, keywords, result)
-        elif torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-            # As a list, since the result's own containers may be filled only after the trigger.
-            outputs = [*tensors_in(result)]
-            self._waiting = (*self._waiting, (method, module, arguments, keywords, outputs))
-            self._trigger = None
-
-    def flush(self) -> None:
-        calls, self._waiting, self._trigger = self._waiting, (), _Trigger(self)
-        for method, *arguments in calls:
-            method(*arguments)
-
-
-class _Trigger:
-    def __init__(self, relay: Relay) -> None:
-        self._relay = weakref.ref(relay)
-
+class _CalledAtOnce(dict[int, Any]):
     @uncompiled
-    def __del__(self) -> None:
-        if relay := self._relay():
-            relay.flush()
+    def __setitem__(self, _: int, hook: Callable[[], None]) -> None:
+        hook()
+
+
+# A call out of a graph would break it. But the compiler registers a tensor's hook anew after each
+# run of the graph, and this tensor calls a hook at once instead of keeping it.
+_after_the_graph: Any = torch.empty(0, device="cpu", requires_grad=True)
+_after_the_graph._backward_hooks = _CalledAtOnce()
+
+
+def relay(method: Method, arguments: Any, keywords: Any, result: Any) -> None:
+    """Calls the method at once or, if this is being traced, as soon as the graph has run."""
+    if not torch.compiler.is_compiling():
+        method(arguments, keywords, result)
+    elif torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        # As a list, since the result's own containers are filled only afterwards.
+        outputs = [*tensors_in(result)]
+        _after_the_graph.register_hook(functools.partial(method, arguments, keywords, outputs))
 
 
 @contextlib.contextmanager

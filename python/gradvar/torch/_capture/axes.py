@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gradvar.torch._capture import graph, moves
+from gradvar.torch._capture import compiled, graph, moves
 from gradvar.torch._capture.nodes import (
     Edge,
     Unsupported,
@@ -44,14 +44,16 @@ class _Verdict(enum.IntEnum):
 
     EXCLUDED = 0  # it is a layer's features
     DOUBTED = 1  # its indices reach no layer and no data, or lead to other samples
-    POSSIBLE = 2
-    PROVED = 3  # it leads to the batch's samples
+    HIDDEN = 2  # it leads into a compiled graph
+    POSSIBLE = 3
+    PROVED = 4  # it leads to the batch's samples
 
 
 class SampleAxes:
     def __init__(self, batch_axis: int) -> None:
         self._batch_axis = batch_axis
         self._known: dict[tuple[int, int], int] = {}  # by an output's place and rank
+        self._tried: dict[tuple[int, int], list[int]] = {}  # the same, for compiled outputs
 
     def find(self, call: Call, outputs: Mapping[int, Tensor], has_others: bool) -> dict[int, int]:
         """By the place of each output. One that only happens to have the right size is left out."""
@@ -96,14 +98,23 @@ class SampleAxes:
         axes = [axis for axis in axes if verdicts[axis] > _Verdict.EXCLUDED]
         if len(axes) == 1 and best == _Verdict.POSSIBLE:
             return axes
+        is_hidden, key = best == _Verdict.HIDDEN, (place, output.ndim)
+        if is_hidden and key in self._tried:
+            return [axis for axis in axes if axis in self._tried[key]]
+        found = axes if len(axes) > 1 else []
         for sample in (0, call.samples - 1):  # the first may be all padding, say
             change = changes(sample).get(place)
-            if not is_alone and change is not None and not change.any():
-                return likeliest  # a shared tensor, broadcast along the samples
             confined = [axis for axis in axes if _is_confined(change, axis, sample)]
+            if not is_alone and change is not None and not change.any():
+                # A shared tensor, which must be broadcast along the samples.
+                found = [axis for axis in likeliest if not (is_hidden and output.stride(axis))]
+                break
             if len(confined) == 1:
-                return confined
-        return axes if len(axes) > 1 else []
+                found = confined
+                break
+        if is_hidden and len(found) <= 1:
+            self._tried[key] = found
+        return found
 
     def _verdict(self, call: Call, output: Tensor, axis: int, is_thorough: bool) -> _Verdict:
         claim = {
@@ -112,13 +123,16 @@ class SampleAxes:
         verdict = _Verdict.DOUBTED
         for node, _, owners in graph.foresee(claim, lambda node: bool(node.next_functions)):
             name = operation(node)
-            if name not in _LAYERS:
+            if name == compiled.OPERATION:
+                verdict = max(verdict, _Verdict.HIDDEN)
+            elif name not in _LAYERS:
                 if name == "Expand":  # of a shared tensor, if along this axis
                     is_spread = owners.unbroadcast(output_shape(*node.next_functions[0])) is None
                 else:
                     is_spread = moves.move_for(name) is None or graph.grows(node)
                 if is_spread:
                     verdict = _Verdict.POSSIBLE
+            if name not in _LAYERS:
                 continue
             features = owners.ids.ndim - 1 if name == "Embedding" else 1
             has_weight = name not in ("Mm", "Addmm") or _is_weight(node.next_functions[-1][0])

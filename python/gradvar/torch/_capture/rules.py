@@ -244,7 +244,7 @@ def _channel_norm(use: Use) -> Shared | None:
     return use.summed(scaled.view(inputs.shape), (1,))
 
 
-_RULES: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(moves.PRODUCTS, _product),
     **dict.fromkeys(("Embedding", *moves.INDEXING), _lookup),
     **dict.fromkeys(("NativeGroupNorm", "NativeBatchNorm", "CudnnBatchNorm"), _channel_norm),
@@ -262,7 +262,7 @@ _RULES: dict[str, Rule] = {
 
 
 def factors_of(operation: str, use: Use) -> Shared | None:
-    rule = _RULES.get(operation) or (_pointwise if is_pointwise(operation) else None)
+    rule = RULES.get(operation) or (_pointwise if is_pointwise(operation) else None)
     shared = rule(use) if rule and not use.gradient.is_complex() else None
     if shared is not None:
         shared.parts = [part.reshaped(use.edge.input_shape) for part in shared.parts]

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from gradvar.torch._capture import moves
+from gradvar.torch._capture import moves, rules
 
 POINTWISE = "Where"  # stands for all those that have no push of their own
 
@@ -199,7 +199,7 @@ def _rearranging(name: str, given: dict[str, Any], role: str, place: int) -> Rea
 def _by_name(name: str, given: dict[str, Any], slot: int) -> Reading | None:
     """Such as convolution_backward, whose arguments are named as the eager node's are."""
     operation = name.partition("_backward")[0].removesuffix("_dense").title().replace("_", "")
-    if moves.move_for(operation) is None:
+    if moves.move_for(operation) is None and operation not in rules.RULES:
         return None
     names = _SAVED_AS if "mean" in given else _SAVED_AS | {"rstd": "result1"}
     return operation, slot, {names.get(key, key): value for key, value in [*given.items()][1:]}

@@ -51,6 +51,7 @@ class Survey:
 
     Attributes:
         weights: how a gradient becomes that of one parameter, for those that do so plainly.
+        mixed: the shared gradients that look like those of activations, and not of weights.
         is_lasting: whether it holds for any values of the saved tensors.
     """
 
@@ -73,6 +74,7 @@ class Survey:
         self._of_weights: set[Node] = set()
         needed = [n for n in reversed(self._links) if self._trace_back(n, values)]
         self._spread: set[Node] = set()
+        self.mixed: set[Node] = set()
         for node in reversed(needed):
             self.states[node] = self._state_of(node, values)
         for node in results.values():  # such as zeros, for an input that is not used
@@ -107,29 +109,31 @@ class Survey:
         before = [self.states[link.source] for link in links]
         if reason := next((state for state in before if isinstance(state, str)), None):
             return reason
-        if None in before:
+        owners = [state for state in before if isinstance(state, Owners)]
+        if len(owners) < len(links):
             return self._after_mixing(node, values)
         try:
-            return joined(
-                [self._moved(link, node, self.states[link.source], values) for link in links]  # type: ignore[arg-type]
-            )
+            moved = [self._moved(k, node, o, values) for k, o in zip(links, owners, strict=True)]
         except Unsupported as error:
             return str(error)
+        if (state := joined(moved)) is None and all(moved):
+            self.mixed.add(node)
+        return state
 
     def _after_mixing(self, node: Node, values: Values) -> str | None:
         """A batch statistic shows as a sum over samples that is spread out over them again."""
-        links, size = self._links[node], math.prod(values.shape(node))
-        shared = [link for link in links if self.states[link.source] is None]
-        if any(
-            link.source in self._spread
-            or (is_pointwise(link.operation) and math.prod(values.shape(link.source)) < size)
-            for link in shared
-        ):
+        size, is_spread, meets_samples = math.prod(values.shape(node)), False, False
+        for link in self._links[node]:
+            if isinstance(state := self.states[link.source], Owners):
+                meets_samples |= bool(state.axes)
+            else:
+                grows = is_pointwise(link.operation) and math.prod(values.shape(link.source)) < size
+                is_spread |= grows or link.source in self._spread
+        if is_spread:
             self._spread.add(node)
-            states = (self.states[link.source] for link in links)
-            if any(isinstance(state, Owners) and state.axes for state in states):
-                return flow.BATCH_NORM
-        return None
+        if is_spread or meets_samples or any(k.source in self.mixed for k in self._links[node]):
+            self.mixed.add(node)
+        return flow.BATCH_NORM if is_spread and meets_samples else None
 
     def _moved(self, link: Link, node: Node, owners: Owners, values: Values) -> Owners | None:
         edge, name = values.edge(link, node), link.operation
@@ -142,11 +146,11 @@ class Survey:
             if name == "Mm" and link.slot == 1 and flow.mistakes_features(owners):
                 raise Unsupported(flow.FEATURES)
             return None
+        move = moves.move_for(name)
+        if move and self._samples > 1 and (moved := move(edge, owners)):
+            return moved
         if owners.sole is not None:
             return Owners.along(owners.sole, 0, len(edge.input_shape))
-        move = moves.move_for(name)
-        if moved := move and move(edge, owners):
-            return moved
         if name in flow.VALUE_FREE or is_pointwise(name) or node in self._of_weights:
             return None
         # Where samples mix they may always be said to, so that verdict is kept.

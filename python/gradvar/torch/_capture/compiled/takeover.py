@@ -17,16 +17,17 @@ from gradvar.torch._capture.compiled.taps import Reader
 from gradvar.torch._capture.compiled.values import Sizes, Values
 from gradvar.torch._capture.flow import Outcome
 from gradvar.torch._capture.graph import Vertex
-from gradvar.torch._capture.nodes import CUSTOM, Unsupported, reason_for
+from gradvar.torch._capture.nodes import CUSTOM, Unsupported, reason_for, uncompiled
 from gradvar.torch._capture.owners import Owners
 from gradvar.torch._capture.parts import Shared
 
 OPERATION = CUSTOM + "CompiledFunction"
 
 _MOST_SURVEYS = 256
+_WAY_OUT = "run measured steps on the uncompiled model"
 _HIDDEN = (
     "gradvar cannot see into this compiled backward pass, with tensor subclasses, compiled "
-    f"autograd or PyTorch {torch.__version__}; run measured steps on the uncompiled model"
+    f"autograd or PyTorch {torch.__version__}; {_WAY_OUT}"
 )
 
 
@@ -93,6 +94,7 @@ class _Backward:
         self._failure: str | None = None
         function._backward_impl = self
 
+    @uncompiled
     def __call__(self, node: Any, arguments: list[Any]) -> Any:
         listeners: list[Listener] = vars(node).pop("_gradvar_listeners", [])
         if not listeners:
@@ -145,8 +147,8 @@ class _Backward:
         try:
             return work(*arguments)
         except Exception as error:
-            self._failure = reason_for(error)
-            raise
+            self._failure = f"{reason_for(error)}; {_WAY_OUT}"
+            raise Unsupported(self._failure) from error
 
     def _traced(self, node: Any, arguments: list[Any], shapes: Any, own: Any) -> Program:
         from torch._inductor.output_code import OutputCode

@@ -45,7 +45,7 @@ class Reader:
                 self._is_linear &= not link.call.meta["is_affine"]
         for node in () if self._is_linear else tap.results.values():
             # A custom backward is traced into the graph, and need not be linear.
-            found[node].flags.append(_falls_short(found[node], self._values[node]))
+            found[node].flags.append(_falls_short(found[node], self._values[node].to_dense()))
         return {place: found[node] for place, node in tap.results.items()}
 
     def _from_owned(self, link: Link, node: Node, owners: Owners) -> Shared:
@@ -80,7 +80,7 @@ class Reader:
             self._is_linear = False
             pushed = loop.by_stack(run, {0: shared.stack()}, [link.slot])[link.slot]
         result.parts = pushed.parts
-        is_repeated = link.operation in flow.HEAVY and any(map(flow.is_formed, pushed.parts))
+        is_repeated = link.operation in flow.HEAVY and link.source in self._survey.mixed
         if is_repeated or flow.forms_too_much(shared.parts, pushed.parts):
             result.looped = result.looped or link.operation
         return result

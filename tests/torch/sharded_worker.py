@@ -1,0 +1,294 @@
+"""One of four gloo ranks on loopback. It prints the names of the cases, once all have passed."""
+
+import copy
+import datetime
+import functools
+import gc
+import json
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import gradvar
+from gradvar.torch import Monitor, Report
+from gradvar.torch._report import ParameterReport
+from torch_checks import Model, assert_report, looped, mlp, perturbed, squared_error
+
+rank, RANKS = int(sys.argv[2]), 4
+patience = datetime.timedelta(seconds=120)
+dist.init_process_group("gloo", sys.argv[1], patience, RANKS, rank)
+warnings.filterwarnings("ignore", "FSDP2-wrapped module|Full backward hook")
+warnings.filterwarnings("error", ".*slow route|.*threw away")
+GRID = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+SIZES = [[3, 1], [2, 4], [1, 0], [5, 2]]  # of each rank's micro-batches
+
+
+class Block(nn.Sequential):
+    def forward(self, x):  # the compiler starts at no frame of PyTorch's own
+        return super().forward(x)
+
+
+def language_model(through=lambda block, x: block(x)):
+    """Its sizes leave shards unequal, and some empty. The table is tied, and one layer unused."""
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        for block in self.blocks:
+            x = x + through(block, x)
+        return self.head(x)
+
+    torch.manual_seed(0)
+    blocks = [
+        Block(nn.LayerNorm(6), nn.Linear(6, 3), nn.Tanh(), nn.Linear(3, 6)) for _ in "ab"
+    ]
+    table, head = nn.Embedding(11, 6), nn.Linear(6, 11)
+    head.weight = table.weight
+    members = {"table": table, "blocks": nn.ModuleList(blocks), "head": head}
+    return perturbed(Model(forward, **members, unused=nn.Linear(2, 2)))
+
+
+def sharded(model, **options):
+    for block in model.blocks:
+        fully_shard(block, **options)
+    return fully_shard(model, **options)
+
+
+def check(report, model, expected, own, variance, tolerance):
+    """`own` are this rank's samples among all."""
+    moments = dict.fromkeys(expected)
+    for name, parameter in model.named_parameters() if variance else ():
+        pair = report.parameters[name].mean, report.parameters[name].variance
+        for each in pair:
+            assert (each.placements, each.device_mesh) == (
+                parameter.placements,
+                parameter.device_mesh,
+            )
+            assert each.to_local().untyped_storage().nbytes() <= 16 * parameter.to_local().numel()
+        moments[name] = [each.full_tensor() for each in pair]
+    norms = gradvar.squared_norms(expected)
+    norms[own] = report.squared_norms
+    parameters = {n: ParameterReport(p.snr, moments[n]) for n, p in report.parameters.items()}
+    assert_report(Report(report.snr, norms, parameters), expected, variance, tolerance)
+
+
+def trained(whole, shard, monitoring, before_pass, tolerance):
+    """The shards of the weights after some steps, whose reports are checked."""
+    whole, model = copy.deepcopy(whole), copy.deepcopy(whole)
+    monitor = monitoring and Monitor(model, every=2, **monitoring)  # before it is sharded
+    shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(1)
+    for step in range(3):
+        tokens = torch.randint(11, (sum(map(sum, SIZES)), 7))
+        first = sum(map(sum, SIZES[:rank]))
+        own = slice(first, first + sum(SIZES[rank]))
+        optimizer.zero_grad()
+        for number, batch in enumerate(tokens[own].split(SIZES[rank])):
+            before_pass(model, number)
+            outputs = model(batch).float()
+            (squared_error(outputs).mean() if len(batch) else outputs.sum()).div(2).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        report = monitor and monitor.step(loss_scale=1 / 2)
+        assert bool(report) == bool(monitor and step % 2 == 0)
+        if report:
+            assert set(monitor.routes.values()) <= {"factors", "fused"}
+            whole.load_state_dict({n: t.full_tensor() for n, t in model.state_dict().items()})
+            check(report, model, looped(whole, tokens), own, monitoring["variance"], tolerance)
+        optimizer.step()
+    return [parameter.to_local() for parameter in model.parameters()]
+
+
+def compare(shard=sharded, whole=None, before_pass=lambda *_: None, tolerance=1e-4):
+    whole = whole or language_model()
+    plain = trained(whole, shard, None, before_pass, tolerance)
+    for variance in (False, True):
+        weights = trained(whole, shard, {"variance": variance}, before_pass, tolerance)
+        torch.testing.assert_close(weights, plain, rtol=0, atol=0)
+
+
+def refused(monitor, message):
+    with pytest.raises(RuntimeError, match=message):
+        monitor.step()
+
+
+def case_unequal_batches_and_accumulation():
+    compare()
+
+
+def case_accumulation_without_reduction():
+    compare(before_pass=lambda model, number: model.set_requires_gradient_sync(number == 1))
+
+    def without_any_wait(model, number):
+        model.set_requires_gradient_sync(number == 1)
+        model.set_reshard_after_backward(number == 1)
+
+    compare(lambda model: sharded(model, reshard_after_forward=False), None, without_any_wait)
+
+
+def case_replicas_and_other_axes():
+    options = {"mesh": GRID, "reshard_after_forward": True}
+    along_columns = lambda p: Shard(1) if p.shape[1:] == (6,) else None  # noqa: E731
+    compare(lambda model: sharded(model, **options, shard_placement_fn=along_columns))
+
+
+def case_bfloat16():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    compare(lambda model: sharded(model, mp_policy=policy), tolerance=5e-2)
+
+
+def case_checkpoints():
+    def through(is_reentrant, block, x):
+        is_oracle = x.dtype == torch.float64  # whose autograd.grad cannot pass a reentrant one
+        return block(x) if is_oracle else checkpoint(block, x, use_reentrant=is_reentrant)
+
+    for is_reentrant in (False, True):
+        compare(whole=language_model(functools.partial(through, is_reentrant)))
+
+
+def case_compiled_blocks():
+    def shard(model):
+        for block in model.blocks:
+            block.compile(backend="aot_eager")
+        sharded(model)
+
+    compare(shard)
+    graphs = counters["aot_autograd"]["ok"]
+    torch.compiler.reset()
+    compare(lambda model: sharded(model).compile(backend="aot_eager"))
+    assert 0 < graphs < counters["aot_autograd"]["ok"]
+
+
+def case_no_rank_holds_all_the_variances():
+    def held():
+        tensors = (
+            t for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.float64
+        )
+        return sum(
+            {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+        )
+
+    blocks = nn.ModuleList(nn.Linear(64, 64) for _ in range(16))
+    model = sharded(Model(lambda s, x: nn.Sequential(*s.blocks)(x), blocks=blocks))
+    everything, sizes = 16 * sum(p.numel() for p in model.parameters()), []
+    gc.collect()
+    before = held()
+    blocks[0].register_full_backward_pre_hook(lambda *_: sizes.append(held() - before))
+    with Monitor(model, variance=True) as monitor:
+        for _ in range(2):
+            model(torch.randn(3, 5, 64)).square().mean().backward()
+        report = monitor.step()
+    sizes.append(held() - before)
+    assert report.snr.count == 24
+    assert everything / RANKS <= max(sizes) < 1.2 * everything / RANKS, sizes
+
+
+def case_faults_on_one_rank_stop_all_and_hang_none():
+    model, tokens = sharded(language_model()), torch.randint(11, (3, 7))
+    declare = lambda tokens: len(tokens) // (rank != 2)  # noqa: E731
+    with Monitor(model, variance=True, samples=declare) as monitor:
+        model(tokens).sum().backward()
+        refused(monitor, "samples= raised" if rank == 2 else "on some rank")
+    with Monitor(model, variance=True) as monitor:
+        (model(tokens).sum() * (torch.inf if rank == 1 else 1)).backward()
+        assert monitor.step() is None
+        with monitor.paused():
+            model(tokens).sum().backward()
+        model(tokens).sum().backward()
+        assert monitor.step().snr.count == 12
+    with Monitor(model, distributed=False) as monitor:
+        model(tokens).sum().backward()
+        refused(monitor, "process group of its whole mesh")
+    with Monitor(model) as monitor:
+        handle = model.blocks[0][1].register_full_backward_pre_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model(tokens).sum().backward()
+        handle.remove()
+        refused(monitor, "failed after a part of its gradients had gone to their shards")
+
+
+def case_tensor_parallelism():
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    for is_sharded_too in (False, True):
+        model = parallelize_module(nn.Sequential(*mlp(), nn.Linear(2, 2)), GRID["inner"], plan)
+        if is_sharded_too:
+            fully_shard(model, mesh=GRID["outer"])
+        for chosen in (None, "3.weight"):
+            with Monitor(model, parameters=chosen) as monitor:
+                model(torch.randn(3, 5)).sum().backward()
+                refused(monitor, "tensor parallelism")
+
+
+def case_pipelines():
+    torch.manual_seed(0)
+    layers, inputs = nn.Sequential(*(nn.Linear(3, 3) for _ in range(RANKS))), torch.randn(4, 3)
+    stage = pipelining.PipelineStage(layers[rank], rank, RANKS, torch.device("cpu"))
+    schedule = pipelining.ScheduleGPipe(stage, 2, lambda y, _: squared_error(y).mean())
+    expected = {n: looped(layers, inputs)[f"{rank}.{n}"] for n in ("weight", "bias")}
+    schedule.step(*[inputs][: rank == 0], target=inputs)  # which finds the shapes
+    with Monitor(layers[rank]) as merged, Monitor(layers[rank], distributed=False) as alone:
+        layers.zero_grad()
+        schedule.step(*[inputs][: rank == 0], target=inputs)
+        refused(merged, "stage of a pipeline")
+        assert_report(alone.step(), expected, False)
+    by_hand = nn.Linear(3, 1 + rank)
+    with Monitor(by_hand) as monitor:
+        by_hand(inputs).sum().backward()
+        refused(monitor, "different shapes, as in a pipeline")
+
+
+def case_the_first_fsdp():
+    for original in (False, True):
+        model = FullyShardedDataParallel(
+            mlp(), device_id=torch.device("cpu"), use_orig_params=original
+        )
+        with Monitor(model) as monitor:
+            model(torch.randn(3, 5)).sum().backward()
+            refused(monitor, "FullyShardedDataParallel")
+
+
+def case_dtensors_and_freed_tensors():
+    model, gathered = sharded(language_model()), []
+    model.blocks[0][1].register_forward_hook(lambda layer, *_: gathered.append(layer.weight))
+    model(torch.randint(11, (3, 7))).sum().backward()
+    weight = model.blocks[0][1].weight
+    calls = [
+        gradvar.snr,
+        gradvar.squared_norms,
+        gradvar.moments,
+        gradvar.fwht,
+        lambda x: gradvar.per_sample.dense(x, x),
+        lambda x: gradvar.snr({"a": [x]}),
+    ]
+    for call in calls:
+        for given in (weight, weight.grad):
+            with pytest.raises(TypeError, match=r"DTensor.*full_tensor"):
+                call(given)
+    for call in calls:
+        with pytest.raises(ValueError, match="freed"):
+            call(gathered[0])
+    with pytest.raises(TypeError, match="model is sharded"):
+        gradvar.torch.per_sample_gradients(
+            model, lambda y, _: y.sum((1, 2)), torch.ones(2, 2), None
+        )
+    with pytest.raises(TypeError, match="model is sharded"):
+        gradvar.parity_variance(
+            5, fully_shard(nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 1)))
+        )
+
+
+cases = {name: case for name, case in globals().items() if name.startswith("case_")}
+for case in cases.values():
+    case()
+print(json.dumps(list(cases)))
+dist.destroy_process_group()
