@@ -43,6 +43,23 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture
+def graphs(monkeypatch):
+    """Starts the compiler afresh. It counts what Dynamo has traced, and what Inductor lowered."""
+    import torch
+    from torch._dynamo.utils import counters
+    from torch._inductor import compile_fx
+
+    torch.compiler.reset()
+    counters.clear()
+    lowered, lower = [], compile_fx._compile_fx_inner
+    monkeypatch.setattr(
+        compile_fx, "_compile_fx_inner", lambda *a, **k: lowered.append(1) or lower(*a, **k)
+    )
+    yield lambda: (counters["stats"]["unique_graphs"], len(lowered))
+    torch.compiler.reset()
+
+
 @pytest.fixture(scope="session")
 def emulator(request, tmp_path_factory):
     cache = getattr(request.config, "cache", None)

@@ -21,7 +21,8 @@ class Diary:
         self.weights, self.batches, self.reports = {}, defaultdict(list), {}
 
     def note_batch(self, step, model, batch):
-        self.weights.setdefault(step, copy.deepcopy(model.state_dict()))
+        weights = {name: _whole(tensor) for name, tensor in model.state_dict().items()}
+        self.weights.setdefault(step, weights)
         self.batches[step].append(copy.deepcopy(batch))
 
     def note_report(self, step, callback):
@@ -51,6 +52,10 @@ class Diary:
                 norms = torch.cat(gathered(report.squared_norms))
                 report = dataclasses.replace(report, squared_norms=norms)
             assert_report(report, gradients, variance, tolerance)
+
+
+def _whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "placements") else tensor.clone()
 
 
 def _widened(tensor):

@@ -35,6 +35,8 @@ def with_transformers():
 
 def with_lightning():
     import lightning_runs as runs
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
 
     from gradvar.integrations.lightning import MonitorCallback
 
@@ -46,6 +48,16 @@ def with_lightning():
         runs.check(both[0], make, [0, 1])
         assert_same_weights(both[0].lightning_module, both[1].lightning_module)
         print("passed", style.__name__)
+
+    class Sharded(runs.Module):
+        def configure_model(self):
+            for layer in (self.encoder, self.decoder):
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    options |= {"strategy": strategy, "gradient_clip_val": None}
+    runs.check(runs.fitted(Sharded, MonitorCallback(every=1), **options), runs.Module, [0, 1])
+    print("passed sharded")
 
 
 {"transformers": with_transformers, "lightning": with_lightning}[sys.argv[1]]()

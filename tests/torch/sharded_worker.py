@@ -49,9 +49,7 @@ def language_model(through=lambda block, x: block(x)):
         return self.head(x)
 
     torch.manual_seed(0)
-    blocks = [
-        Block(nn.LayerNorm(6), nn.Linear(6, 3), nn.Tanh(), nn.Linear(3, 6)) for _ in "ab"
-    ]
+    blocks = [Block(nn.LayerNorm(6), nn.Linear(6, 3), nn.Tanh(), nn.Linear(3, 6)) for _ in "ab"]
     table, head = nn.Embedding(11, 6), nn.Linear(6, 11)
     head.weight = table.weight
     members = {"table": table, "blocks": nn.ModuleList(blocks), "head": head}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_moves import MOVES, moving
+from test_moves import RANDOM_MOVES, moving
 from test_rules import FACTORS, LOOPS
 from torch import nn
 
@@ -89,12 +89,7 @@ def test_rows_that_move_keep_their_factors(name):
 
 @pytest.mark.filterwarnings("ignore:.*slow route")
 @settings(max_examples=12)
-@given(
-    stages=st.lists(st.lists(st.sampled_from(list(MOVES)), max_size=3), min_size=2, max_size=3),
-    samples=st.integers(2, 11),
-    length=st.integers(1, 4),
-    backend=st.sampled_from(["aot_eager", DECOMPOSED]),
-)
+@given(**RANDOM_MOVES, backend=st.sampled_from(["aot_eager", DECOMPOSED]))
 def test_random_moves_of_rows(stages, samples, length, backend):
     torch.compiler.reset()
     check(*moving(stages, samples, length), backend, tolerance=1e-7)

@@ -202,12 +202,15 @@ def moving(stages, samples, length):
     return model, [(torch.randn(samples, length, 2).double(), k) for k in torch.rand(2).double()]
 
 
+RANDOM_MOVES = {
+    "stages": st.lists(st.lists(st.sampled_from(list(MOVES)), max_size=3), min_size=2, max_size=3),
+    "samples": st.integers(2, 11),
+    "length": st.integers(1, 4),
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*slow route")
 @settings(max_examples=80)
-@given(
-    stages=st.lists(st.lists(st.sampled_from(list(MOVES)), max_size=3), min_size=2, max_size=3),
-    samples=st.integers(2, 11),
-    length=st.integers(1, 4),
-)
+@given(**RANDOM_MOVES)
 def test_random_moves_of_rows(stages, samples, length):
     check_calls(*moving(stages, samples, length), slow=None, tolerance=1e-7)

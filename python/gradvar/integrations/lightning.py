@@ -12,7 +12,7 @@ except ImportError as error:
 import torch
 
 from gradvar.integrations._callback import Measuring, of_whole_model
-from gradvar.integrations._calls import Facade
+from gradvar.torch import _Facade
 
 __all__ = ["MonitorCallback"]
 
@@ -31,8 +31,9 @@ class MonitorCallback(Measuring, Callback):
 
     def __init__(self, every: int = 10, **monitor_arguments: Any) -> None:
         super().__init__(every, **monitor_arguments)
-        self._facade: Facade | None = None
+        self._facade: _Facade | None = None
         self._batch: Any = None
+        self._has_recorded = False
         self._open_step: int | None = None  # the global step, while a batch may still add to it
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,8 +65,11 @@ class MonitorCallback(Measuring, Callback):
             )
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._check_scaler(scaler)
-        facade = Facade(pl_module)
+        # A wrapper such as DDP runs the whole of training_step() as one call of the module.
+        facade = _Facade(pl_module, depth=int(trainer.strategy.model is not pl_module))
         self._start(facade, trainer.global_step, scaler)
+        self._run.callback(facade.close)
+        self._has_recorded = False
         self._facade = facade
 
     def _stop(self) -> None:
@@ -85,10 +89,10 @@ class MonitorCallback(Measuring, Callback):
         assert self._facade
         self._end_batch()
         self._batch, self._open_step = batch, trainer.global_step
-        if self._is_measured:
-            self._set_counting(True)
-            # A wrapper such as DDP runs the whole of training_step() as one call of the module.
-            self._facade.record(depth=int(trainer.strategy.model is not pl_module))
+        self._set_counting(self._is_measured)
+        if self._is_measured or not self._has_recorded:  # the first batch is the one compiled
+            self._has_recorded = True
+            self._facade.record()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
@@ -96,6 +100,8 @@ class MonitorCallback(Measuring, Callback):
         if self._facade and self._open_step is not None and self._is_measured:
             with self._warning_instead():
                 self._facade.replay(loss, self._batch)
+        elif self._facade:
+            self._facade.forget()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any

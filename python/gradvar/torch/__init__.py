@@ -1,6 +1,7 @@
 """Gradient statistics of unmodified PyTorch models."""
 
 from gradvar.torch._distributed import all_reduce_moments
+from gradvar.torch._facade import _Facade as _Facade
 from gradvar.torch._functional import _gradients_of as _gradients_of
 from gradvar.torch._functional import _own_passes as _own_passes
 from gradvar.torch._functional import _whole_parameters as _whole_parameters

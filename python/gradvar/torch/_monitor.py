@@ -40,9 +40,9 @@ class _Hook:
         self._method = method
 
     @uncompiled
-    def __call__(self, _: nn.Module, arguments: Any, keywords: Any, result: Any) -> None:
-        if self._method is not None:
-            relay(self._method, arguments, keywords, result)
+    def __call__(self, _: nn.Module, *call: Any) -> None:
+        if self._method is not None:  # a stored model may also have it as a pre-hook
+            relay(self._method, *call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()

@@ -101,7 +101,9 @@ class SampleAxes:
         is_hidden, key = best == _Verdict.HIDDEN, (place, output.ndim)
         if is_hidden and key in self._tried:
             return [axis for axis in axes if axis in self._tried[key]]
-        found = axes if len(axes) > 1 else []
+        # Where no twin can run, the leading axis of a compiled matrix is taken as a layer's rows.
+        is_rows = is_hidden and axes == [0] and output.ndim > 1 and not changes(0)
+        found = axes if len(axes) > 1 or is_rows else []
         for sample in (0, call.samples - 1):  # the first may be all padding, say
             change = changes(sample).get(place)
             confined = [axis for axis in axes if _is_confined(change, axis, sample)]
@@ -237,8 +239,8 @@ def _twin(module: torch.nn.Module) -> torch.nn.Module:
         k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()
     }
     vars(twin).update(state, _compiled_call_impl=None)
-    if getattr(state.get("forward"), "__self__", None) is module:
-        vars(twin)["forward"] = types.MethodType(state["forward"].__func__, twin)
+    if isinstance(own := state.get("forward"), types.MethodType) and own.__self__ is module:
+        vars(twin)["forward"] = types.MethodType(own.__func__, twin)
     for name, parameter in module._parameters.items():
         if parameter is not None and parameter.is_floating_point() and not parameter.any():
             twin._parameters[name] = torch.nn.Parameter(0.02 * torch.randn_like(parameter))

@@ -135,6 +135,9 @@ def pushed(operation: str, edge: Edge, part: Part) -> Part | None:
     """From a part of an output's gradients to the input's. None if the node itself must do it."""
     if operation in moves.RESHAPES or operation in moves.COPIES:
         return part.reshaped(edge.input_shape)
+    is_summand = operation == "Add" and (not edge.slot or edge.node._saved_alpha == 1)
+    if is_summand and edge.input_shape == edge.output_shape:
+        return part
     if operation not in _PUSHES or not math.prod(edge.input_shape):
         return None
     if (

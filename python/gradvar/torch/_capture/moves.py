@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from gradvar.torch._capture import sequences
-from gradvar.torch._capture.nodes import CUSTOM, Edge, is_pointwise, output_shape
+from gradvar.torch._capture.nodes import CUSTOM, Edge, attributes, is_pointwise, output_shape
 from gradvar.torch._capture.owners import NOBODY, Ids, Owners
 
 Move = Callable[[Edge, Owners], Owners | None]
@@ -160,7 +160,7 @@ def _take_along(values: Ids, index: Tensor, axis: int) -> Ids:
 def _gathered(edge: Edge, owners: Owners) -> Owners | None:
     if not edge.input_shape or not edge.output_shape:
         return owners.mapped((None,) * len(edge.input_shape), edge.input_shape)
-    axis, name = edge.axis(), "index" if hasattr(edge.node, "_saved_index") else "indices"
+    axis, name = edge.axis(), "index" if attributes(edge.node, "_saved_index") else "indices"
     if any(edge.input_shape[a] != edge.output_shape[a] for a in owners.axes if a != axis):
         return None
     sources = _along(edge, [axis])

@@ -68,7 +68,7 @@ def _named(call: Node) -> dict[str, Any]:
 
 def _operands(arguments: Any) -> list[Node]:
     found: list[Node] = []
-    map_arg(arguments, lambda node: found.append(node))  # type: ignore[arg-type,return-value]
+    map_arg(arguments, lambda node: found.append(node))
     return found
 
 

@@ -184,3 +184,19 @@ class Program:
 
 def is_tangent(placeholder: Node) -> bool:
     return placeholder.name.startswith("tangents") and "token" not in placeholder.name
+
+
+def backward_graph(stored: Any) -> Any:
+    """From what PyTorch keeps of it. Reading one from its cache fills in each `full` as a constant,
+    which for an embedding is as large as the table. They become operations again."""
+    if hasattr(stored, "bw_module"):
+        return stored.bw_module
+    module = stored.bw_module_fn()
+    for node in module.graph.find_nodes(op="get_attr"):
+        value = getattr(module, node.target)
+        is_dense = isinstance(value, Tensor) and value.is_contiguous() and value.numel()
+        if is_dense and bool((value == value.view(-1)[0]).all()):
+            node.op, node.target = "call_function", _aten.full.default
+            node.args = list(value.shape), value.view(-1)[0].item()
+            node.kwargs = {"dtype": value.dtype, "device": value.device}
+    return GraphModule(module, module.graph)

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture.compiled.program import Handler, Program, Taps, is_tangent
+from gradvar.torch._capture.compiled.program import (
+    Handler,
+    Program,
+    Taps,
+    backward_graph,
+    is_tangent,
+)
 from gradvar.torch._capture.compiled.survey import Source, State, Survey, Tap
 from gradvar.torch._capture.compiled.taps import Reader
 from gradvar.torch._capture.compiled.values import Sizes, Values
@@ -83,8 +89,7 @@ class _Backward:
         self._compiler = inspect.getclosurevars(self._original).nonlocals["backward_compiler"]
         if function.maybe_subclass_metadata is not None:
             raise Unsupported(_HIDDEN)
-        stored = function._lazy_backward_info
-        self._module = stored.bw_module if hasattr(stored, "bw_module") else stored.bw_module_fn()
+        self._module = backward_graph(function._lazy_backward_info)
         self._outputs = _outputs_with_tangents(self._metadata)
         self._programs: list[Program] = []
         self._surveys: dict[Any, Survey] = {}

@@ -1,13 +1,14 @@
 """Shows a Monitor the module calls of a training step as one call of one model."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+
+from gradvar.torch._capture import data_of, tensors_in, uncompiled
+from gradvar.torch._relay import retraced
 
 
 class _Call(NamedTuple):
@@ -17,17 +18,8 @@ class _Call(NamedTuple):
     result: Any
 
 
-def _outputs(value: Any) -> Iterator[Tensor]:
-    """The tensors with a history, in all that a Monitor looks into."""
-    if isinstance(value, Tensor):
-        yield from [value] if value.grad_fn else []
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _outputs(item)
-    elif isinstance(value, Distribution):
-        yield from _outputs(vars(value))
-    elif dataclasses.is_dataclass(value):
-        yield from _outputs([getattr(value, f.name, None) for f in dataclasses.fields(value)])
+def _outputs(result: Any) -> list[Tensor]:
+    return [each for each in map(data_of, tensors_in(result)) if each.grad_fn]
 
 
 def _reached(loss: Tensor, calls: list[_Call], is_end: Callable[[Tensor], bool]) -> list[_Call]:
@@ -43,33 +35,49 @@ def _reached(loss: Tensor, calls: list[_Call], is_end: Callable[[Tensor], bool])
     return [call for call in calls if any(t.grad_fn in seen for t in _outputs(call.result))]
 
 
+class _Notes:
+    """All that the hooks touch, which is simple enough for torch.compile to trace."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self.is_traced = depth, False
+        self.running: list[str] = []
+        self.calls: list[Any] = []
+
+
 class _Hook:
-    """Lists are all that it touches, so torch.compile can trace it. Its copies have their own."""
+    """Both before a module and after it. Its copies note nothing."""
 
-    def __init__(self, name: str, running: list[str], calls: list[Any], depth: int) -> None:
-        self._name, self._running, self._calls, self._depth = name, running, calls, depth
+    def __init__(self, name: str = "", notes: _Notes | None = None) -> None:
+        self._name, self._notes = name, notes
 
+    @uncompiled
     def __call__(self, module: nn.Module, arguments: Any, *keywords_and_result: Any) -> None:
+        if (notes := self._notes) is None or not torch.is_grad_enabled():
+            return
+        if torch.compiler.is_compiling():
+            notes.is_traced = True
         if not keywords_and_result:
-            self._running.append(self._name)
-        elif self._running:
-            self._running.pop()
-            if len(self._running) == self._depth:
-                self._calls.append((self._name, arguments, *keywords_and_result))
+            notes.running.append(self._name)
+        elif notes.running:
+            notes.running.pop()
+            if len(notes.running) == notes.depth:
+                notes.calls.append((self._name, arguments, *keywords_and_result))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ("", [], [], -1)
+        return _Hook, ()
 
 
-class Facade(nn.Module):
-    """Has a module's parameters under their own names, and replays its calls to a Monitor."""
+class _Facade(nn.Module):
+    """Has a module's parameters under their own names, and replays its calls to a Monitor.
 
-    def __init__(self, module: nn.Module) -> None:
+    They are the calls of trainable modules that lie within exactly `depth` other such calls.
+    """
+
+    def __init__(self, module: nn.Module, depth: int) -> None:
         super().__init__()
         self.module = module
-        self._running: list[str] = []
-        self._calls: list[Any] = []
-        self._hooks = ExitStack()
+        self._notes, self._hooks = _Notes(depth), ExitStack()
+        self._hooked: set[nn.Module] = set()
         self._results: list[Any] = []
         self._only: str | None = None  # the module whose arguments forward() is given
 
@@ -84,30 +92,35 @@ class Facade(nn.Module):
             raise RuntimeError("several calls cannot be run again")
         return self.module.get_submodule(self._only).forward(*arguments, **keywords)
 
-    def record(self, depth: int) -> None:
-        """Notes the calls of trainable modules that lie within exactly `depth` other such calls."""
+    def record(self) -> None:
         for name, module in self.named_modules():
             is_trained = any(each.requires_grad for each in module.parameters())
-            if is_trained and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-                hook = _Hook(name, self._running, self._calls, depth)
-                self._hooks.enter_context(module.register_forward_pre_hook(hook))
-                self._hooks.enter_context(
-                    module.register_forward_hook(hook, with_kwargs=True, always_call=True)
-                )
+            takes_hooks = not isinstance(module, torch.jit.ScriptModule)
+            if is_trained and takes_hooks and module not in self._hooked:
+                self._hooked.add(module)
+                hook, keep = _Hook(name, self._notes), self._hooks.enter_context
+                keep(module.register_forward_pre_hook(hook))
+                keep(module.register_forward_hook(hook, with_kwargs=True, always_call=True))
+                keep(retraced(module))
 
     def forget(self) -> None:
-        self._hooks.close()
-        self._running.clear()
-        self._calls.clear()
+        """Hooks that were compiled stay, or each change would compile the model again."""
+        self._notes.running.clear()
+        self._notes.calls.clear()
         self._results = []
+        if not self._notes.is_traced:
+            self.close()
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._hooked.clear()
 
     def replay(self, loss: Tensor, batch: Any) -> None:
         """Before the backward pass. Only the last calls before the loss say whose an output is,
         as only they would be returned by a forward(): an earlier one may have no samples."""
         try:
-            used = _reached(loss, [_Call(*call) for call in self._calls], lambda _: False)
+            used = _reached(loss, [_Call(*call) for call in self._notes.calls], lambda _: False)
             last = _reached(loss, used, lambda output: output.ndim > 0)
-            self._hooks.close()
             self._only = used[0].name if len(used) == 1 else None
             arguments, keywords = used[0][1:3] if len(used) == 1 else ((batch,), {})
             # Two calls of one module may hold different samples. Shown apart, they are refused.

@@ -1,0 +1,80 @@
+"""Both callbacks on compiled models: right numbers, and nothing is compiled after the first step."""
+
+from functools import partial
+
+import pytest
+import torch
+
+lightning = pytest.importorskip("lightning")
+transformers = pytest.importorskip("transformers")
+
+import lightning_runs  # noqa: E402
+import transformers_runs  # noqa: E402
+from trainer_checks import assert_unhooked  # noqa: E402
+
+from gradvar.integrations import lightning as for_lightning  # noqa: E402
+from gradvar.integrations import transformers as for_transformers  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error:gradvar logs nothing")
+
+OPTIONS = {"backend": "aot_eager"}  # tests/torch/test_compiled.py has Inductor
+
+
+def whole(module):
+    return torch.compile(module, **OPTIONS)
+
+
+def encoder_alone(module):
+    module.encoder.forward = torch.compile(module.encoder.forward, **OPTIONS)
+    return module
+
+
+def after_a_first_fit(module):
+    compiled = whole(module)
+    lightning_runs.trainer_for(None, max_epochs=1).fit(compiled, lightning_runs.loader())
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("style", "compiled"),
+    [
+        *((style, whole) for style in lightning_runs.STYLES),
+        (lightning_runs.chained, encoder_alone),
+        (lightning_runs.chained, after_a_first_fit),
+    ],
+)
+def test_lightning(style, compiled, graphs):
+    counts = []
+
+    class Counting(lightning.Callback):
+        def on_train_epoch_end(self, *_):
+            counts.append(graphs())
+
+    make, callback = partial(lightning_runs.Module, style), for_lightning.MonitorCallback(every=3)
+    options = {"max_epochs": 4, "others": [Counting()], "accumulate_grad_batches": 6}
+    trainer = lightning_runs.fitted(lambda: compiled(make()), callback, **options)
+    lightning_runs.check(trainer, make, [0, 3])
+    assert counts[0][0] > 0
+    assert counts == [counts[0]] * 4
+    assert_unhooked(trainer.lightning_module)
+
+
+def test_transformers(graphs):
+    counts = []
+
+    class Counting(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            counts.append(graphs())
+
+    trainer = transformers_runs.trainer_for(
+        transformers_runs.llama(),
+        transformers_runs.texts(24),
+        for_transformers.MonitorCallback(every=2),
+        torch_compile=True,
+        torch_compile_backend=OPTIONS["backend"],
+    )
+    trainer.add_callback(Counting())
+    trainer.train()
+    trainer.diary.check([0, 2], partial(transformers_runs.by_tokens, trainer))
+    assert counts[0][0] > 0
+    assert counts == [counts[0]] * 4
