@@ -11,7 +11,7 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("framework", "cases"), [("transformers", 4), ("lightning", 4)])
+@pytest.mark.parametrize(("framework", "cases"), [("transformers", 5), ("lightning", 4)])
 def test_two_ranks(framework, cases, monkeypatch):
     pytest.importorskip(framework)
     with socket.socket() as probe:

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 from trainer_checks import assert_same_weights
 
@@ -11,6 +12,7 @@ warnings.filterwarnings("error", "gradvar logs nothing|.*slow route")
 
 def with_transformers():
     import transformers_runs as runs
+    from accelerate import state
 
     from gradvar.integrations.transformers import MonitorCallback
 
@@ -31,6 +33,18 @@ def with_transformers():
             both[0].diary.check([0, 1], partial(expected, both[0]))
             assert_same_weights(both[0].model, both[1].model)
             print("passed", name, is_shared)
+
+    # Accelerate shards on any kind of device but the CPU, so the CPU is listed as one of them.
+    kinds = dict(state.DistributedType.__members__)
+    state.DistributedType = SimpleNamespace(**kinds | {"MULTI_HPU": kinds["MULTI_CPU"]})
+    options = {"fsdp": True, "fsdp_config": {"version": 2}, "ddp_backend": "gloo"}
+    trainer = runs.trainer_for(
+        runs.llama(), runs.texts(34), MonitorCallback(every=1), num_train_epochs=1, **options
+    )
+    trainer.train()
+    assert all(hasattr(each, "placements") for each in trainer.model.parameters())
+    trainer.diary.check([0, 1], partial(runs.by_tokens, trainer))
+    print("passed sharded")
 
 
 def with_lightning():

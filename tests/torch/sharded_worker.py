@@ -167,6 +167,20 @@ def case_compiled_blocks():
     assert 0 < graphs < counters["aot_autograd"]["ok"]
 
 
+def case_compiled_replicas():
+    """The compiler splits the graph where DistributedDataParallel has its buckets."""
+    torch.manual_seed(0)
+    whole = Block(nn.Linear(5, 600), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 2))
+    inputs, own = torch.randn(2 * RANKS, 5), slice(2 * rank, 2 * rank + 2)
+    replica = nn.parallel.DistributedDataParallel(copy.deepcopy(whole), bucket_cap_mb=1)
+    compiled, graphs = torch.compile(replica, backend="aot_eager"), counters["aot_autograd"]["ok"]
+    with Monitor(replica.module) as monitor:
+        for _ in range(2):
+            squared_error(compiled(inputs[own])).mean().backward()
+            check(monitor.step(), whole, looped(whole, inputs), own, False, 1e-4)
+    assert counters["aot_autograd"]["ok"] > graphs + 1
+
+
 def case_no_rank_holds_all_the_variances():
     def held():
         tensors = (

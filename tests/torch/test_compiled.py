@@ -218,3 +218,17 @@ def test_a_failure_to_compile_is_a_refusal_and_training_goes_on(monkeypatch):
                 train_step(compiled, monitor, inputs)
             torch.testing.assert_close(gradients_of(model), means)
     assert len(attempts) == 1
+
+
+def test_compiled_autograd_is_refused_and_training_goes_on():
+    model, inputs = mlp(), torch.randn(6, 5)
+    means = [each.mean(0).float() for each in looped(model, inputs).values()]
+    with torch._dynamo.config.patch(compiled_autograd=True), Monitor(model) as monitor:
+        step = torch.compile(lambda x: squared_error(model(x)).mean().backward(), backend="eager")
+        for _ in range(2):
+            model.zero_grad()
+            step(inputs)
+            torch.testing.assert_close(gradients_of(model), means)
+            with pytest.raises(RuntimeError, match="compiled autograd"):
+                monitor.step()
+    assert counters["compiled_autograd"]["captures"]

@@ -67,7 +67,7 @@ def _refuse_unknown_factors(trainer: Any) -> None:
         if is_used:
             raise ValueError(
                 f"MonitorCallback cannot tell each sample's gradient under {name}; train on one "
-                "device or with DistributedDataParallel (torchrun), or remove the callback"
+                "device, with DistributedDataParallel (torchrun) or FSDP2, or remove the callback"
             )
 
 

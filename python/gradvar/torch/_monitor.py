@@ -25,12 +25,16 @@ from gradvar.torch._functional import this_thread, unwrapped
 from gradvar.torch._messages import Refusal, warn_of_loops
 from gradvar.torch._parallel import objection_to, require_same_shapes
 from gradvar.torch._passes import Pass, Passes
-from gradvar.torch._relay import Method, relay, retraced
+from gradvar.torch._relay import Method, compiles_autograd, relay, retraced
 from gradvar.torch._report import Report
 from gradvar.torch._selection import Selection
 
 STATE_VERSION = 1
 _DECAY = 0.95  # of the smoothed signal and noise, per measured step
+_COMPILED_AUTOGRAD = (
+    "compiled autograd cannot run the hooks that follow the samples; set "
+    "torch._dynamo.config.compiled_autograd = False"
+)
 
 
 class _Hook:
@@ -138,7 +142,7 @@ class Monitor:
 
     def _current(self, outer: Backward | None = None) -> Pass | None:
         """The backward pass that is running, unless it is to be ignored."""
-        if self._passes is None or self._pauses or this_thread.is_own:
+        if self._passes is None or self._objection or self._pauses or this_thread.is_own:
             return None
         return self._passes.current(outer)
 
@@ -148,6 +152,9 @@ class Monitor:
 
     def _after_forward(self, arguments: Any, keywords: Any, result: Any) -> None:
         if self._passes is None:
+            return
+        if compiles_autograd():
+            self._objection = _COMPILED_AUTOGRAD
             return
         is_transformed = torch._C._are_functorch_transforms_active()
         try:
@@ -163,7 +170,9 @@ class Monitor:
         if parameters:
             merged = self._group(), self._distributed is True
             layouts = self._selection.layouts
-            self._objection = objection_to(self._model, parameters, layouts, *merged)
+            self._objection = self._objection or objection_to(
+                self._model, parameters, layouts, *merged
+            )
         if not parameters or self._objection:
             return self._mark(result, None)
         count, anchors = self._samples.find(self._model, arguments, keywords, result)
@@ -189,7 +198,7 @@ class Monitor:
     @uncompiled
     def _on_reduction(self, unit: Any) -> None:
         layouts = {n: each for n, each in self._selection.layouts.items() if each.unit is unit}
-        if self._passes and layouts and not self._objection and (running := self._current()):
+        if self._passes and layouts and (running := self._current()):
             self._passes.scatter(running, layouts)
 
     @uncompiled

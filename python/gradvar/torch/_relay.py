@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +34,16 @@ def relay(method: Method, arguments: Any, keywords: Any, result: Any) -> None:
         # As a list, since the result's own containers are filled only afterwards.
         outputs = [*tensors_in(result)]
         _after_the_graph.register_hook(functools.partial(method, arguments, keywords, outputs))
+
+
+def compiles_autograd() -> bool:
+    """Then a hook on a node would make the user's backward pass fail."""
+    compiler: Any = sys.modules.get("torch._dynamo.compiled_autograd")
+    settings: Any = sys.modules.get("torch._dynamo.config")
+    return bool(
+        getattr(settings, "compiled_autograd", False)
+        or getattr(compiler, "compiled_autograd_enabled", False)
+    )
 
 
 @contextlib.contextmanager

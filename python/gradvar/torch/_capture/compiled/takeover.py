@@ -32,8 +32,8 @@ OPERATION = CUSTOM + "CompiledFunction"
 _MOST_SURVEYS = 256
 _WAY_OUT = "run measured steps on the uncompiled model"
 _HIDDEN = (
-    "gradvar cannot see into this compiled backward pass, with tensor subclasses, compiled "
-    f"autograd or PyTorch {torch.__version__}; {_WAY_OUT}"
+    "gradvar cannot see into this compiled backward pass, with tensor subclasses or "
+    f"PyTorch {torch.__version__}; {_WAY_OUT}"
 )
 
 
