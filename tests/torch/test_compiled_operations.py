@@ -73,6 +73,16 @@ def test_bags_are_the_samples(mode):
     assert set(check(model, batches, fullgraph=True).values()) == {"factors"}
 
 
+def test_a_masked_position_bias():
+    def forward(self, x):
+        places = torch.arange(4)
+        bias = self.table((places[:, None] - places).abs())[..., 0]
+        return (x + torch.where(places[:, None] >= places, bias, -1.0)).tanh()
+
+    model = Model(forward, table=nn.Embedding(4, 1))
+    assert check(model, two(4, 4, 4)) == {"table.weight": "factors"}
+
+
 def test_an_operation_without_a_rule_takes_the_loop():
     with warns_of(["table.weight"]):
         assert check(FACTORS["sparse embedding"](), two(4, 4, 4)) == {"table.weight": "loop"}

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from gradvar.torch._capture import direct, flow, loop, rules
-from gradvar.torch._capture.compiled.operations import Link, adds_a_constant
+from gradvar.torch._capture.compiled.operations import Link, adds_a_constant, name_of
 from gradvar.torch._capture.compiled.program import Program
 from gradvar.torch._capture.compiled.survey import Survey, Tap
 from gradvar.torch._capture.compiled.values import Values
 from gradvar.torch._capture.nodes import is_pointwise
 from gradvar.torch._capture.owners import NOBODY, Owners
-from gradvar.torch._capture.parts import Shared
+from gradvar.torch._capture.parts import Outer, Shared
 
 
 class Reader:
@@ -69,6 +69,12 @@ class Reader:
     def _from_shared(self, link: Link, node: Node, shared: Shared) -> Shared:
         result = Shared([], shared.flags, shared.looped, shared.direct)
         if not shared.parts:
+            return result
+        is_alike = self._values.shape(link.source) == self._values.shape(node)
+        if name_of(link.call) == "where" and is_alike:  # it broadcasts over the samples
+            result.parts = [Outer.of_stack(self._values.through(link, shared.stack()))]
+            if flow.forms_too_much(shared.parts, result.parts):
+                result.looped = result.looped or link.operation
             return result
         run = self._values.run(link, node, self._values.zeros(link.source))
         edge, pushed = run.edge(0, link.slot), Shared()
