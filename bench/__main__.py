@@ -24,6 +24,7 @@ SUITES = (
     "per_sample",
     "monitor",
     "compiled",
+    "noise_scale",
 )
 
 

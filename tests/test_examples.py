@@ -9,9 +9,13 @@ from gradvar.cli import main
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+def names_in(script):
+    return runpy.run_path(str(EXAMPLES / script))  # `inspect` needs a __file__ that is a string
+
+
 def test_digits(tmp_path):
     pytest.importorskip("sklearn")
-    example = runpy.run_path(EXAMPLES / "digits.py")
+    example = names_in("digits.py")
     history = example["train"](200)
     assert history[-1]["loss"] < history[0]["loss"] / 2
     assert 1 < history[-1]["smoothed"] < 10_000
@@ -19,9 +23,24 @@ def test_digits(tmp_path):
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_batch_size(tmp_path):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("sklearn")
+    example = names_in("batch_size.py")
+    sizes = np.array([64, 512])
+    assert example["critical_size"](sizes, 7 * (1 + 50 / sizes)) == pytest.approx((50, 7), rel=0.01)
+    steps, (critical, fewest), predicted = result = example["study"](torch.optim.Adam, 0.05, sizes)
+    assert steps[0] > 2 * steps[1]
+    assert fewest * (1 + critical / sizes) == pytest.approx(steps, rel=0.01)
+    assert list(predicted) == ["plain", "power=0.5", "power=1"]
+    assert all(low < value < high for value, low, high in predicted.values())
+    example["plot"](sizes, {"one": result, "again": result}, tmp_path / "sizes.png")
+    assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_numba_call():
     pytest.importorskip("numba")
-    weights, norms, gradients = runpy.run_path(EXAMPLES / "numba_call.py")["main"]()
+    weights, norms, gradients = names_in("numba_call.py")["main"]()
     np.testing.assert_allclose(weights, [1, -2, 3], atol=1e-3)
     np.testing.assert_allclose(norms, np.square(gradients).sum(axis=1), rtol=1e-12)
 

@@ -84,6 +84,46 @@ def assert_report(report, expected, variance, tolerance=1e-4):
             )
 
 
+def assert_batches(report, means, sizes, variance, tolerance=1e-4):
+    """`means` has the mean gradient of each batch, {name: (K, ...)}."""
+    counts, signals, noises = torch.tensor(sizes).double(), 0, 0
+    assert (report.snr.count, report.squared_norms) == (sum(sizes), None)
+    for name, each in means.items():
+        mean = torch.tensordot(counts, each, 1) / sum(sizes)
+        spread = torch.tensordot(counts, (each - mean).square(), 1) / (len(sizes) - 1)
+        noise, got = spread.sum().item(), report.parameters[name]
+        signal = mean.square().sum().item() - noise / sum(sizes)
+        signals, noises, size = signals + signal, noises + noise, tolerance * (noise + abs(signal))
+        assert (got.snr.signal, got.snr.noise) == pytest.approx((signal, noise), abs=size + 1e-12)
+        if variance:
+            torch.testing.assert_close(got.mean, mean, rtol=tolerance, atol=1e-6 + size)
+            torch.testing.assert_close(got.variance, spread, rtol=tolerance, atol=1e-12 + size)
+    assert (report.snr.noise, report.snr) == pytest.approx(
+        (noises, signals / noises), 10 * tolerance
+    )
+
+
+def preconditioned(gradients, model, optimizer, power=1):
+    """With the optimizer's state of now."""
+    scaled, parameters = {}, dict(model.named_parameters())
+    for name, each in gradients.items():
+        whole = lambda t: t.full_tensor() if hasattr(t, "placements") else t  # noqa: E731
+        state = {key: whole(t).double() for key, t in optimizer.state[parameters[name]].items()}
+        (group,) = (
+            g for g in optimizer.param_groups if any(p is parameters[name] for p in g["params"])
+        )
+        if not state:  # no gradient has ever reached it
+            moment = torch.ones(())
+        elif "betas" in group:
+            moment = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
+            moment = moment / (1 - group["betas"][1] ** state["step"])
+        else:
+            moment = state["sum"] if "sum" in state else state["square_avg"]
+            moment = moment - state.get("grad_avg", 0) ** 2
+        scaled[name] = each / (moment.sqrt() + group["eps"]) ** power
+    return scaled
+
+
 def training_state(model, outputs):
     gradients = [p.grad if p.grad is None else p.grad.to_dense() for p in model.parameters()]
     return getattr(outputs, "logits", outputs), gradients, model.state_dict(), torch.get_rng_state()

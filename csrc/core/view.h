@@ -175,6 +175,12 @@ GRADVAR_INLINE View dense_rows(const T* data, i64 width) {
           0};
 }
 
+// A view of one position per sample as a view of one sample, so that read_block spans samples.
+GRADVAR_INLINE View samples_as_positions(View view, i64 samples) {
+  view.positions = one_axis(samples, view.sample_stride);
+  return view;
+}
+
 GRADVAR_INLINE View from_sample(View view, i64 first) {
   if (view.data) view.data += first * view.sample_stride;
   return view;

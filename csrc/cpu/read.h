@@ -240,10 +240,4 @@ static void read_block(const View& view, i64 sample, Range positions, Range feat
   });
 }
 
-// A view of one position per sample as a view of one sample, so that read_block spans samples.
-GRADVAR_INLINE View samples_as_positions(View view, i64 samples) {
-  view.positions = one_axis(samples, view.sample_stride);
-  return view;
-}
-
 }  // namespace gradvar::GRADVAR_ISA

@@ -116,6 +116,12 @@ typedef struct gradvar_term {
    * An id out of range is an error on the CPU, and gives NaN on a GPU. */
   gradvar_tensor sample_ids; /* one axis of integers */
   int64_t num_samples;
+
+  /* NULL, or one factor for each entry of the parameter, such as an optimizer's preconditioner:
+   * dense, in the gradient's shape. All the terms of a parameter must have the same. It counts as
+   * an input, and as a part of `factor`. gradvar_target_variance takes none. */
+  const void* scale;
+  int32_t scale_dtype; /* GRADVAR_FLOAT32 or GRADVAR_FLOAT64 */
 } gradvar_term;
 
 /* These two write dense, row-major gradients of `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64, and
@@ -200,7 +206,17 @@ typedef struct gradvar_snr {
 GRADVAR_API gradvar_status gradvar_moments_snr(const gradvar_moments* moments, gradvar_snr* result,
                                                const gradvar_context* context);
 
-/* The same from |m|^2 and the sum of |g_n - m|^2, with an upper bound as the standard error. Host
+typedef struct gradvar_summary {
+  gradvar_snr snr;
+  double heavy_tailed; /* 1 if a few samples carry the norms, so the error may be too small; or 0 */
+} gradvar_summary;
+
+/* The same with a check of the tails, which needs `groups`. */
+GRADVAR_API gradvar_status gradvar_moments_summary(const gradvar_moments* moments,
+                                                   gradvar_summary* result,
+                                                   const gradvar_context* context);
+
+/* The SNR from |m|^2 and the sum of |g_n - m|^2, with an upper bound as the standard error. Host
  * memory only. */
 GRADVAR_API gradvar_status gradvar_snr_from_totals(int64_t count, double squared_mean,
                                                    double squared_deviations, gradvar_snr* result);

@@ -23,7 +23,7 @@ gradvar_tensor described(const Tensor& tensor) {
 
 struct Term {
   gradvar_term view;
-  py::object inputs, grad_outputs, sample_ids;  // kept alive
+  py::object inputs, grad_outputs, sample_ids, scale = py::none();  // kept alive
 };
 
 using Triple = std::array<int64_t, 3>;
@@ -80,8 +80,16 @@ void bind_terms(py::module_& module) {
            py::arg("parameter_axes") = 0, py::arg("window") = py::none(), py::arg("groups") = 1,
            py::arg("num_embeddings") = 0, py::arg("padding_idx") = py::none(),
            py::arg("sample_ids") = py::none(), py::arg("num_samples") = 0)
-      .def("scaled", [](Term term, double factor) {
-        term.view.factor *= factor;
+      .def("scaled",
+           [](Term term, double factor) {
+             term.view.factor *= factor;
+             return term;
+           })
+      .def("with_scale", [](Term term, const py::object& scale) {
+        const auto& tensor = scale.cast<const Tensor&>();
+        term.view.scale = tensor.as<void>();
+        term.view.scale_dtype = dtype_code(tensor.dtype);
+        term.scale = scale;
         return term;
       });
 
@@ -164,11 +172,11 @@ void bind_moments(py::module_& module) {
                });
              });
 
-  module.def("moments_snr",
+  module.def("moments_summary",
              [](const py::object& device, const py::object& state, const Tensor& out) {
                const gradvar_moments moments = moments_of(state);
                invoke(device, py::none(), [&](const gradvar_context* context) {
-                 return gradvar_moments_snr(&moments, out.as<gradvar_snr>(), context);
+                 return gradvar_moments_summary(&moments, out.as<gradvar_summary>(), context);
                });
              });
 

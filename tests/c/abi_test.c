@@ -94,6 +94,27 @@ static void check_statistics(const gradvar_term* term, int64_t size) {
     REFUSED(gradvar_fused_product(term, sum, norms, NULL, 0, &context), "products");
   }
 
+  gradvar_summary summary;
+  RUN(gradvar_moments_summary(&moments, &summary, &context));
+  NEAR(summary.snr.noise, noise);
+  EXPECT(summary.heavy_tailed == 0);
+
+  gradvar_term scaled = *term;
+  float* scale = malloc(4 * size);
+  double scaled_norm = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    scale[i] = (float)(i % 5);
+    scaled_norm += pow(scale[i] * all[i], 2);
+  }
+  scaled.scale = scale;
+  REFUSED(gradvar_squared_norms(&scaled, 1, 0, norms, &context), "scale_dtype");
+  scaled.scale_dtype = GRADVAR_FLOAT32;
+  RUN(gradvar_squared_norms(&scaled, 1, 0, norms, &context));
+  NEAR(norms[0], scaled_norm);
+  const gradvar_term unlike[] = {scaled, *term};
+  REFUSED(gradvar_squared_norms(unlike, 2, 0, norms, &context), "another scale");
+  free(scale);
+
   gradvar_moments twice = {sizeof twice, size, 0, malloc(8 * size), malloc(8 * size), NULL};
   for (; twice.count < 2 * count; twice.count += count) {
     RUN(gradvar_moments_merge(&twice, &moments, &context));
@@ -101,6 +122,7 @@ static void check_statistics(const gradvar_term* term, int64_t size) {
   RUN(gradvar_moments_snr(&twice, &snr, &context));
   NEAR(snr.noise, noise * 2 * (count - 1) / (2 * count - 1));
   REFUSED(gradvar_moments_merge(&moments, &twice, &context), "every array");
+  REFUSED(gradvar_moments_summary(&twice, &summary, &context), "groups is NULL");
   REFUSED(gradvar_moments_merge(&twice, &twice, &context), "copy it");
   free(twice.mean);
   free(twice.squared_deviations);

@@ -49,6 +49,17 @@ def test_files_are_streamed(save, form, tmp_path, capsys, monkeypatch):
     assert [printed["snr"], *printed["interval"]] == pytest.approx([expected, *expected.interval()])
 
 
+@pytest.mark.parametrize("sigma", [0, 1.5])
+def test_heavy_tails_are_shown(sigma, tmp_path, capsys):
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(256, 20)) * generator.lognormal(0, sigma, (256, 1))
+    np.save(tmp_path / "g.npy", rows)
+    main(["snr", str(tmp_path / "g.npy")])
+    assert ("heavy-tailed" in capsys.readouterr().out) == bool(sigma)
+    main(["snr", str(tmp_path / "g.npy"), "--json"])
+    assert json.loads(capsys.readouterr().out)["heavy_tailed"] is bool(sigma)
+
+
 def test_no_signal_in_both_formats(tmp_path, capsys):
     np.save(tmp_path / "g.npy", [1, -1])
     main(["snr", str(tmp_path / "g.npy")])

@@ -60,6 +60,7 @@ def layers(backend, dtype):
         per_sample.dense(given(2, 37, 132), given(2, 37, 136)).materialize(),
         per_sample.bias(given(1, 1100)).materialize(),
         tied.squared_norms(),
+        gradvar.squared_norms(per_sample.dense(given(19, 7), given(19, 5)), scale=given(5, 7)),
         # Large enough for the fused product on a card of 160 multiprocessors.
         gradvar.moments(per_sample.dense(given(2, 3, 410), given(2, 3, 401))).variance,
         *everything(per_sample.dense(given(5, 70), given(5, 90), **ragged)),

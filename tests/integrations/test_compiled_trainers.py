@@ -1,4 +1,4 @@
-"""Both callbacks on compiled models: right numbers, and nothing is compiled after the first step."""
+"""Both callbacks on compiled models: right numbers, and no compiling after the first step."""
 
 from functools import partial
 

@@ -19,7 +19,7 @@ def test_with_a_tiny_local_model():
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
     config = transformers.GPT2Config(vocab_size=len(words), n_embd=12, n_layer=2, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
-    main = runpy.run_path(EXAMPLE)["main"]
+    main = runpy.run_path(str(EXAMPLE))["main"]
 
     history = main(["--model", "tiny", "--steps", "7"])
     assert [(row["step"], row["gradvar/count"]) for row in history] == [

@@ -58,12 +58,12 @@ def groups_of(gradients):
     return energies, sums.ravel()
 
 
-def check(gradients, expected, kept, rounds=2):
+def check(gradients, expected, kept, rounds=2, scale=1):
     found = fused(gradients, kept, rounds)
     tolerance = 2e-6 if found["sum"].dtype == np.float32 else 1e-13
     step = tolerance * (np.abs(expected).max() + 1)
     np.testing.assert_allclose(found["sum"], expected.sum(0), rtol=0, atol=step * len(expected))
-    batch = FACTOR * expected.reshape(len(expected), -1)
+    batch = FACTOR * (expected * scale).reshape(len(expected), -1)
     norms, step = np.square(batch).sum(1), abs(FACTOR) * step
     np.testing.assert_allclose(found["norms"], norms, rtol=10 * tolerance, atol=tolerance)
     seen = np.concatenate([batch] * rounds)

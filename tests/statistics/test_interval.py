@@ -60,6 +60,60 @@ def test_coverage_with_few_samples(kind, count, truth):
     assert coverage(list(trials(kind, truth, count, 50)), truth) >= 0.9
 
 
+@pytest.mark.parametrize("truth", [0, 0.1, 1])
+@pytest.mark.parametrize("kind", ["isotropic", "rank 1"])
+def test_heavy_tails_are_flagged_and_gaussian_ones_are_not(kind, truth):
+    generator, mean = np.random.default_rng(3), np.full(50, (truth / 50) ** 0.5)
+    light = [mean + noise(kind, generator, COUNT, 50) for _ in range(300)]
+    assert np.mean([gradvar.snr(each).heavy_tailed for each in light]) <= 0.02
+    heavy = [gradvar.snr(each * generator.lognormal(size=(COUNT, 1))) for each in light]
+    true_snr = truth / (np.e * (truth + 1) - truth)
+    assert np.mean([r.heavy_tailed or coverage([r], true_snr) for r in heavy]) >= 0.95
+    assert "heavy_tailed=True" in repr(next(r for r in heavy if r.heavy_tailed))
+
+
+def test_tails_that_enough_samples_share_are_harmless():
+    rows = np.random.default_rng(0).standard_normal((40_000, 20))
+    rows[np.random.default_rng(1).random(len(rows)) < 0.9] = 0
+    assert gradvar.snr(rows[:2000]).heavy_tailed
+    assert not gradvar.snr(rows).heavy_tailed
+
+
+def in_a_cycle(generator, classes, between, truth, count=1000, width=100):
+    centres = generator.standard_normal((classes, width))
+    centres = (centres - centres.mean(0)) * (between / width) ** 0.5
+    within = noise("isotropic", generator, count, width)
+    return centres[np.arange(count) % classes] + within + (truth / width) ** 0.5
+
+
+@pytest.mark.parametrize(("between", "truth"), [(0.05, 0), (1, 0), (1, 0.1), (20, 1)])
+@pytest.mark.parametrize("classes", [2, 4, 8, 10])
+def test_labels_in_a_cycle_give_the_error_of_a_shuffled_order(classes, between, truth):
+    generator, ratios = np.random.default_rng(0), []
+    for _ in range(20):
+        rows = in_a_cycle(generator, classes, between, truth)
+        ratios.append(gradvar.snr(rows).stderr / gradvar.snr(generator.permutation(rows)).stderr)
+    assert np.median(ratios) >= 0.5
+    assert np.quantile(ratios, 0.9) <= 2
+
+
+def test_a_cycle_as_long_as_the_groups_gives_the_worst_gaussian_case():
+    result = gradvar.snr(in_a_cycle(np.random.default_rng(0), 16, 1, 0))
+    assert result.stderr == pytest.approx(2**0.5 / 1000, rel=1e-2)
+
+
+@pytest.mark.parametrize("is_heavy", [False, True])
+def test_cycles_and_tails_on_every_back_end_and_in_any_split(backend, is_heavy):
+    generator = np.random.default_rng(0)
+    rows = in_a_cycle(generator, 10, 1, 0.1, 640, 30)
+    rows *= generator.lognormal(size=(640, 1)) if is_heavy else 1
+    whole, moments = gradvar.snr(rows), gradvar.moments(backend.put(rows[:7]))
+    moments.merge(gradvar.moments(backend.put(rows[7:330])))
+    moments.update(backend.put(rows[330:]))
+    assert moments.snr.interval() == pytest.approx(whole.interval(), rel=1e-9)
+    assert moments.snr.heavy_tailed == whole.heavy_tailed == is_heavy
+
+
 def test_shared_buckets_keep_the_error_of_correlated_noise():
     results = list(trials("rank 4", 0.05, 48, 70_000, 60))
     assert 1 / 1.5 <= np.median([result.stderr for result in results]) / np.std(results) <= 1.5

@@ -23,7 +23,16 @@ from torch.utils.checkpoint import checkpoint
 import gradvar
 from gradvar.torch import Monitor, Report
 from gradvar.torch._report import ParameterReport
-from torch_checks import Model, assert_report, looped, mlp, perturbed, squared_error
+from torch_checks import (
+    Model,
+    assert_batches,
+    assert_report,
+    looped,
+    mlp,
+    perturbed,
+    preconditioned,
+    squared_error,
+)
 
 rank, RANKS = int(sys.argv[2]), 4
 patience = datetime.timedelta(seconds=120)
@@ -179,6 +188,33 @@ def case_compiled_replicas():
             squared_error(compiled(inputs[own])).mean().backward()
             check(monitor.step(), whole, looped(whole, inputs), own, False, 1e-4)
     assert counters["aot_autograd"]["ok"] > graphs + 1
+
+
+def case_an_optimizer_and_whole_batches():
+    """Sharded, and then replicated."""
+    for spread in (
+        sharded,
+        lambda m: nn.parallel.DistributedDataParallel(m, find_unused_parameters=True),
+    ):
+        whole, model, sizes = language_model(), language_model(), [3, 1, 2, 4]
+        called, optimizer = spread(model), torch.optim.Adam(model.parameters(), eps=1e-3)
+        by_samples = Monitor(model, optimizer=optimizer, variance=spread is sharded)
+        by_batches = Monitor(model, optimizer=optimizer, unit="batch")
+        own = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+        for step in range(2):
+            tokens = torch.randint(11, (sum(sizes), 7))
+            optimizer.zero_grad()
+            squared_error(called(tokens[own])).mean().backward()
+            reports = by_samples.step(), by_batches.step()
+            if not step:
+                assert reports == (None, None)
+                optimizer.step()
+        weights = model.state_dict().items()
+        whole.load_state_dict({n: t.full_tensor() if spread is sharded else t for n, t in weights})
+        expected = preconditioned(looped(whole, tokens), model, optimizer)
+        check(reports[0], model, expected, own, spread is sharded, 1e-4)
+        means = {n: torch.stack([p.mean(0) for p in g.split(sizes)]) for n, g in expected.items()}
+        assert_batches(reports[1], means, sizes, False)
 
 
 def case_no_rank_holds_all_the_variances():

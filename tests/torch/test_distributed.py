@@ -25,7 +25,7 @@ def ranks(python, tmp_path, monkeypatch):
 
 def test_sharded_models(ranks):
     passed = ranks("sharded_worker.py", 4)
-    assert len(passed[0]) == 13
+    assert len(passed[0]) == 14
     assert passed == [passed[0]] * 4
 
 

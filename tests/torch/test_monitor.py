@@ -285,8 +285,8 @@ def test_the_noise_scale_the_state_and_the_flat_report():
         restored.load_state_dict(
             json.loads((Path(__file__).parents[1] / "samples/monitor-v1.json").read_text())
         )
-        with pytest.raises(ValueError, match="version 1"):
-            restored.load_state_dict({**monitor.state_dict(), "version": 2})
+        with pytest.raises(ValueError, match="version 2 or earlier"):
+            restored.load_state_dict({**monitor.state_dict(), "version": 3})
         assert (restored.noise_scale, restored.overflowed) == (40, 1)
 
 

@@ -27,6 +27,8 @@ constexpr i64 kOwnGramEntries = kMostOwnDepth * (kMostOwnDepth / 2 + product::kS
 constexpr i64 kOwnGramScratch = product::kAheadScratch + 2 * kOwnGramEntries +
                                 (kMostOwnDepth + product::kSlack) * (kGramBytes / 4 + 16);
 
+constexpr i64 kTaskArrays = 5;
+
 // The fused product, as tasks that go through the tiles for each slab of samples in turn.
 struct FusedTasks {
   Fused job;
@@ -36,7 +38,7 @@ struct FusedTasks {
   bool is_windowed = false;
   product::Boxes boxes = {};
   i64 tiles = 0, slab_samples = 0;
-  i64 array_size = 0;  // of each of the four that a task keeps, before the product's own scratch
+  i64 array_size = 0;  // of each of the kTaskArrays, which lie before the product's own scratch
   i64 *group_turns = nullptr, *tile_turns = nullptr;
 };
 
@@ -54,6 +56,10 @@ GRADVAR_PER_ISA(template <class T>
                 void merge_rank_one_rows(const per_sample::MergeRankOne& job, i64 first, i64 end))
 GRADVAR_PER_ISA(template <class T> void fused_task(const per_sample::FusedTasks& tasks, i64 task,
                                                    double* scratch, const Worker& worker))
+GRADVAR_PER_ISA(template <class T>
+                void apply_scale(const per_sample::ApplyScale& job, i64 first, i64 end))
+GRADVAR_PER_ISA(template <class T>
+                void weigh_squares(const per_sample::WeighSquares& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void norms_of_runs(const per_sample::RunNorms& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void merge_table_rows(const per_sample::MergeRuns& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void add_to_groups(const per_sample::GroupTokens& job, i64 first, i64 end))

@@ -11,7 +11,8 @@ using reduce::kGroups;
 
 static_assert(kTileRowBytes / sizeof(float) <= kConvColumns, "the widest tile is a convolution's");
 
-// The sink that keeps a tile's statistics. They stay in L2 until `commit`.
+// The sink that keeps a tile's statistics. They stay in L2 until `commit`. The sums and moments
+// lack the scale until they leave it.
 template <class T>
 class Statistics {
  public:
@@ -36,10 +37,12 @@ class Statistics {
         sums_(scratch + tasks.array_size),
         means_(scratch + 2 * tasks.array_size),
         deviations_(scratch + 3 * tasks.array_size),
-        spare_(scratch + 4 * tasks.array_size) {}
+        scales_(scratch + 4 * tasks.array_size),
+        spare_(scratch + kTaskArrays * tasks.array_size) {}
 
   // False if float32 was not enough. Then nothing has been written but the first `groups_done()`.
   bool run() {
+    if (job_.scale.data) gather_scales();
     const Walk walk(job_.product, first_, first_ + count_, is_grouped_ ? kGroups : 1,
                     is_grouped_ ? lesser<i64>(kGroups, count_) : 1);
     if (tasks_.is_windowed) {
@@ -63,6 +66,7 @@ class Statistics {
   template <int Vectors>
   GRADVAR_MEMBER void approach(i64 row, i64 column) const {
     const i64 at = row * stride_ + column;
+    if (job_.scale.data) prefetch_tile<Vectors>(scales_ + at, stride_);
     if (is_unfinished_) prefetch_tile<Vectors>(unfinished_ + at, stride_);
     if (keeps_sums_) prefetch_tile<Vectors>(sums_ + at, stride_);
     if (keeps_moments_) {
@@ -91,7 +95,14 @@ class Statistics {
     }
 
     Vector<T> squares[Vectors] = {};
-    for_tile<Vectors>([&](int r, int v) { squares[v] += gradient[r][v] * gradient[r][v]; });
+    if (job_.scale.data) {
+      for_tile<Vectors>([&](int r, int v) {
+        const Vector<T> scaled = gradient[r][v] * load(scales_ + corner + at(r, v));
+        squares[v] += scaled * scaled;
+      });
+    } else {
+      for_tile<Vectors>([&](int r, int v) { squares[v] += gradient[r][v] * gradient[r][v]; });
+    }
     GRADVAR_UNROLL for (int v = 1; v < Vectors; ++v) squares[0] += squares[v];
     squares_[index] += squares[0];
 
@@ -152,6 +163,28 @@ class Statistics {
     return (tile_.first_row + row - band.first_row) * band.columns + tile_.first_column;
   }
 
+  // As the other arrays lie, with zeros around them.
+  void gather_scales() {
+    const i64 lines = tasks_.is_windowed ? tile_.columns : tile_.rows;
+    const i64 down = tasks_.is_windowed ? 1 : stride_, across = tasks_.is_windowed ? stride_ : 1;
+    clear(scales_, round_up(lines, kProductRows) * stride_);
+    for (i64 row = 0; row < tile_.rows; ++row) {
+      const Scale scale = from_parameter(job_.scale, start_of_row(row));
+      for (i64 c = 0, columns = tile_.columns; c < columns; ++c)
+        scales_[row * down + c * across] = static_cast<T>(scale_at(scale, c));
+    }
+  }
+
+  // values times a row's scales, to the `Power` of 1 or 2, and times `factor`.
+  template <int Power>
+  void scale_row(i64 row, double factor, const T* values, double* to) const {
+    const Scale scale = from_parameter(job_.scale, start_of_row(row));
+    for (i64 c = 0, columns = tile_.columns; c < columns; ++c) {
+      const double own = factor * scale_at(scale, c);
+      to[c] = (Power == 2 ? own * own : own) * values[c];
+    }
+  }
+
   // Adds what a lookup gives to a register tile, which has `width` columns.
   void add_tokens(const Tokens& tokens, i64 sample, i64 row, i64 column, i64 width,
                   T* gradient) const {
@@ -204,8 +237,14 @@ class Statistics {
       // The buckets are in another core's cache, and a row is too short for the hardware to see.
       const i64 next = (groups.parameter + start_of_row(row + 2)) % reduce::kBuckets;
       for (i64 c = 0; c < tile_.columns; c += 8) __builtin_prefetch(buckets + next + c, 1, 2);
-      add_to_buckets(buckets, groups.parameter + start_of_row(row), factor,
-                     sums.data + row * sums.stride, tile_.columns);
+      const i64 first = groups.parameter + start_of_row(row);
+      if (job_.scale.data) {
+        double scaled[kConvColumns];
+        scale_row<1>(row, factor, sums.data + row * sums.stride, scaled);
+        add_to_buckets(buckets, first, 1, scaled, tile_.columns);
+      } else {
+        add_to_buckets(buckets, first, factor, sums.data + row * sums.stride, tile_.columns);
+      }
     }
     pass_turn(tasks_.group_turns + groups_done_++);
   }
@@ -219,8 +258,11 @@ class Statistics {
     for (i64 row = 0; row < tile_.rows && !faults; ++row) {
       const T *mean = means.data + row * means.stride, *own = deviations.data + row * means.stride;
       const double* earlier = job_.state.deviations + start_of_row(row);
-      for (i64 c = 0; c < columns && has_earlier; ++c)
-        faults |= !are_sound_moments(count, mean[c], own[c], earlier[c] * lift * lift);
+      const Scale scale = from_parameter(job_.scale, start_of_row(row));
+      for (i64 c = 0; c < columns && has_earlier; ++c) {
+        const double undone = scale_at(scale, c) != 0 ? lift / scale_at(scale, c) : 0;
+        faults |= !are_sound_moments(count, mean[c], own[c], earlier[c] * undone * undone);
+      }
       for (i64 c = 0; c < columns && !has_earlier; ++c)
         faults |= !are_sound_moments(count, mean[c], own[c], 0);
     }
@@ -247,7 +289,7 @@ class Statistics {
     if (!wait_for_turn(turn, task_ / tasks_.tiles, worker_)) return true;
 
     const i64 columns = tile_.columns, count = count_;
-    const double factor = job_.product.factor / kLift<T>, squared = factor * factor;
+    const double factor = job_.product.factor / kLift<T>;
     const double mean_factor = keeps_moments_ ? factor : factor / count;
     const auto sum_factor = static_cast<T>((keeps_moments_ ? count : 1) / kLift<T>);
     const reduce::State state{job_.state.count + first_, job_.state.mean, job_.state.deviations};
@@ -262,10 +304,11 @@ class Statistics {
       }
       if (!state.mean) continue;
       // Through memory: fused with the merge's subtraction, equal means would differ.
-      double means[kConvColumns];
-      for (i64 c = 0; c < columns; ++c) means[c] = mean_factor * value[c];
+      double means[kConvColumns], squares[kConvColumns];
+      scale_row<1>(row, mean_factor, value, means);
+      scale_row<2>(row, factor, own, squares);
       asm("" : "+m"(means));
-      for (i64 c = 0; c < columns; ++c) merge(state, start + c, count, means[c], squared * own[c]);
+      for (i64 c = 0; c < columns; ++c) merge(state, start + c, count, means[c], squares[c]);
     }
     pass_turn(turn);
     return true;
@@ -283,7 +326,8 @@ class Statistics {
   int groups_done_, round_ = 0;
   int seen_ = 0, seen_in_round_ = 0;  // samples, before the block at hand
   double* const norms_;
-  T *const unfinished_, *const sums_, *const means_, *const deviations_, *const spare_;
+  T *const unfinished_, *const sums_, *const means_, *const deviations_, *const scales_,
+                                                                             *const spare_;
   Vector<T> squares_[kBlockDepth] = {};  // of each segment of the block
 };
 

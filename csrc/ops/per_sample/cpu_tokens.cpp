@@ -10,6 +10,10 @@ using namespace per_sample;
 
 constexpr i64 kRun = 1024;
 
+void times_scale(const Scale& scale, i64 first, i64 count, double* values) {
+  for (i64 c = 0; scale.data && c < count; ++c) values[c] *= scale_at(scale, first + c);
+}
+
 // run_sum for adjacent columns. Returns the token after the run.
 i64 sum_run(const Tokens& tokens, i64 start, Range columns, double* sums) {
   const View& rows = tokens.lookup.rows;
@@ -25,6 +29,8 @@ i64 sum_run(const Tokens& tokens, i64 start, Range columns, double* sums) {
   if (const double factor = tokens.lookup.factor; factor != 1) {
     for (i64 c = 0; c < columns.count; ++c) sums[c] *= factor;
   }
+  times_scale(tokens.scale, row_of(first) * rows.features.length + columns.first, columns.count,
+              sums);
   return at;
 }
 
@@ -93,6 +99,7 @@ void add_to_groups(const GroupTokens& job, i64 first, i64 end) {
           const i64 count = lesser(kRun, width - column);
           alignas(64) double values[kRun];
           read_features(lookup.rows, piece, position, {column, count}, values);
+          times_scale(job.scale, index * width + column, count, values);
           add_to_buckets(sums, job.groups.parameter + index * width + column, factor, values,
                          count);
         }

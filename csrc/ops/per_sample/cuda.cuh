@@ -44,6 +44,9 @@ GRADVAR_DEVICE void pair_norms(const PairNorms& job) {
 
 GRADVAR_KERNEL(per_sample_pair_norms, PairNorms, kPairThreads, 4, pair_norms)
 GRADVAR_FOR_EACH(per_sample_put_norms, PutNorms)
+GRADVAR_FOR_EACH(per_sample_apply_scale, ApplyScale)
+GRADVAR_REDUCE_EACH(per_sample_weigh_squares, WeighSquares)
+GRADVAR_FOR_EACH(per_sample_bound_underflow, BoundUnderflow)
 GRADVAR_FOR_EACH(per_sample_lookup_gram, LookupGram)
 GRADVAR_REDUCE_EACH(per_sample_gram_product, GramProduct)
 GRADVAR_REDUCE_EACH(per_sample_check_norms, CheckNorms)

@@ -44,6 +44,8 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
   const double factor = job.product.factor / kLift<T>;
   const int step = parameters.group_sums ? reduce::kGroups : 1;
 
+  // The sums and moments lack the scale until they are written. No registers are left to keep it.
+  const auto scale = [&](i64 entry) { return static_cast<T>(scale_at(job.scale, entry)); };
   Own means = {}, deviations = {};
   int seen = 0;
   bool is_sound = true;
@@ -62,6 +64,13 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
         sums.at[r][c] += gradient.at[r][c];
         add_sample(gradient.at[r][c], share, means.at[r][c], deviations.at[r][c]);
       }
+      if (job.scale.data) {
+        squares = 0;
+        for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
+          const T scaled = scale(entry) * gradient.at[r][c];
+          squares += scaled * scaled;
+        });
+      }
       const double norm = block_sum(squares, shared.scratch);
       is_sound &= is_sound_square(norm);
       if (threadIdx.x == 0) norms[sample] = norm / (kLift<T> * kLift<T>);
@@ -69,7 +78,7 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
     if (!parameters.group_sums) continue;
     for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
       write_as(parameters.group_sums, group * band.rows * band.columns + entry, job.sum_dtype,
-               factor * sums.at[r][c]);
+               factor * scale(entry) * sums.at[r][c]);
     });
   }
 
@@ -77,7 +86,8 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
   if constexpr (kIsChecked) {
     for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
       if (!state.deviations) return;
-      const double earlier = state.count ? state.deviations[entry] / (factor * factor) : 0;
+      const double own = factor * scale(entry);
+      const double earlier = state.count && own != 0 ? state.deviations[entry] / (own * own) : 0;
       is_sound &= are_sound_moments(samples, means.at[r][c], deviations.at[r][c], earlier);
     });
     const bool redo = block_sum(!is_sound, shared.scratch) > 0;
@@ -90,8 +100,8 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
       write_as(job.sum, entry, job.sum_dtype, earlier + samples / kLift<T> * means.at[r][c]);
     }
     if (state.mean) {
-      merge(state, entry, samples, rounded(factor * means.at[r][c]),
-            factor * factor * deviations.at[r][c]);
+      const double own = factor * scale(entry);
+      merge(state, entry, samples, rounded(own * means.at[r][c]), own * own * deviations.at[r][c]);
     }
   });
 }

@@ -25,6 +25,7 @@ Fused job_of(const Gradients& gradients, product::Band band, const Outputs& outp
   const Outputs own = outputs.from_band(band, gradients.is_double);
   return {term.product({gradients.samples, 1, nullptr, band, nullptr, false, nullptr}),
           {},
+          gradients.scale_of(band),
           own.sum,
           gradients.is_double ? Dtype::kFloat64 : Dtype::kFloat32,
           own.adds_to_sum,
@@ -71,7 +72,8 @@ void run_on_cpu(Call& call, const Gradients& gradients, const Outputs& outputs) 
   tasks.group_turns = call.reserve<i64>(kGroups + tasks.tiles);
   tasks.tile_turns = advanced(tasks.group_turns, kGroups);
   const Team team = product::team_for(call, job.product, count);
-  const auto scratch = call.reserve_per_thread<double>(team, 4 * tasks.array_size + plan.scratch);
+  const auto scratch =
+      call.reserve_per_thread<double>(team, kTaskArrays * tasks.array_size + plan.scratch);
   if (call.ready()) {
     std::fill_n(tasks.group_turns, kGroups + tasks.tiles, 0);
     const auto run = GRADVAR_DISPATCH(fused_task<T>);

@@ -10,7 +10,8 @@ namespace gradvar::per_sample {
 struct Fused {
   product::Product product;  // its target gives the samples and the band
   product::Tiling tiling;
-  void* sum;  // without the product's factor
+  Scale scale;
+  void* sum;  // without the product's factor and the scale
   Dtype sum_dtype;
   bool adds_to_sum;
   reduce::State state;

@@ -104,20 +104,27 @@ void mean_by_groups(Call& call, const Gradients& gradients, const Outputs& outpu
   });
 }
 
-template <class T>
-View squares_of(Call& call, const View& factor, i64 samples, Extremes* extremes) {
-  const i64 width = factor.features.length;
-  T* squares = call.reserve<T>(samples * width);
-  for_each_row(call, SquareFactor{{}, factor, squares, kDtype<T>, extremes}, samples, width,
-               GRADVAR_DISPATCH(square_samples<T>));
-  return dense_rows(squares, width);
-}
-
 // The sum of one product, as Outputs has it.
 template <class T>
 void form_sum(Call& call, Gradients gradients, product::Band band, void* sum, bool accumulate) {
   gradients.terms[0].factor = 1;
+  gradients.scale = {};
   form_into<T>(call, gradients, {gradients.samples, 1, nullptr, band, sum, accumulate, nullptr});
+}
+
+// For a step that knows no scale: body(state) gives it a batch's moments, which then join `state`.
+template <class Body>
+void add_with_scale(Call& call, const State& state, i64 samples, i64 width, Scale scale,
+                    Body body) {
+  if (!scale.data) return body(state);
+  const Call::Scope scope(call);
+  State batch = state;
+  if (state.count) {
+    batch = {0, call.reserve<double>(width), call.reserve<double>(width)};
+  }
+  body(batch);
+  batch.count = samples;
+  for_each(call, MergeBatch{{}, state, batch, 1, scale}, width);
 }
 
 // Two matrix products in all: the sum, and the sum of squares.
@@ -141,8 +148,9 @@ void rank_one_moments(Call& call, const Gradients& gradients, const Outputs& out
     const Outputs own = outputs.from_band(band, sizeof(T) == 8);
     MergeRankOne job{{},      term.left, term.right, term.factor, samples,  band,     totals,
                      squares, kDtype<T>, kDtype<T>,  term.factor, extremes, own.state};
-    if (is_grouped) {
-      job.sums_factor = sum_groups<T>(call, gradients, band, own, totals);
+    const double divisor = is_grouped ? sum_groups<T>(call, gradients, band, own, totals) : 0;
+    if (is_grouped && !gradients.scale.data) {
+      job.sums_factor = divisor;
       job.sums_dtype = Dtype::kFloat64;
     } else if (batch_sum) {
       job.sums = static_cast<const T*>(batch_sum) + band.first_row * band.columns;
@@ -155,7 +163,12 @@ void rank_one_moments(Call& call, const Gradients& gradients, const Outputs& out
         product::sum_rows(call, reinterpret_cast<T*>(totals), 1, width_of(band), 1, own.sum, true);
     }
     form_sum<T>(call, squared, band, squares, false);
-    for_each_row(call, job, band.rows, band.columns, GRADVAR_DISPATCH(merge_rank_one_rows<T>));
+    add_with_scale(call, own.state, samples, width_of(band), gradients.scale_of(band),
+                   [&](State state) {
+                     job.state = state;
+                     for_each_row(call, job, band.rows, band.columns,
+                                  GRADVAR_DISPATCH(merge_rank_one_rows<T>));
+                   });
   });
 }
 
@@ -173,10 +186,18 @@ bool prefers_sums(const Call& call, const Gradients& gradients, const Outputs& o
 template <class T>
 void add_product_statistics(Call& call, const Gradients& gradients, const Outputs& outputs,
                             const void* batch_sum) {
-  if (!prefers_sums(call, gradients, outputs)) {
-    return suits_fusing(call, gradients) ? fuse(call, gradients, outputs)
-                                         : statistics_by_forming<T>(call, gradients, outputs);
+  const bool by_sums = prefers_sums(call, gradients, outputs);
+  if (!by_sums && suits_fusing(call, gradients)) return fuse(call, gradients, outputs);
+  if (outputs.sum && gradients.scale.data) {  // all that is formed from here on has the scale
+    form_sum<T>(call, gradients, gradients.whole(), outputs.sum, outputs.adds_to_sum);
+    if (!outputs.state.mean) {
+      return outputs.norms ? squared_norms(call, gradients, outputs.norms, false) : void();
+    }
+    Outputs rest = outputs;
+    rest.sum = nullptr;
+    return add_product_statistics<T>(call, gradients, rest, outputs.sum);
   }
+  if (!by_sums) return statistics_by_forming<T>(call, gradients, outputs);
   const Call::Scope scope(call);
   const i64 factor_bytes = (gradients.rows + gradients.columns) * sizeof(T);
   const i64 round = std::clamp<i64>(chunk_bytes(call) / factor_bytes, 256, kRoundSamples);
@@ -201,6 +222,18 @@ void add_product_statistics(Call& call, const Gradients& gradients, const Output
 
 }  // namespace
 
+template <class T>
+View squares_of(Call& call, const View& factor, i64 samples, Extremes* extremes) {
+  const i64 width = factor.features.length;
+  T* squares = call.reserve<T>(samples * width);
+  for_each_row(call, SquareFactor{{}, factor, squares, kDtype<T>, extremes}, samples, width,
+               GRADVAR_DISPATCH(square_samples<T>));
+  return dense_rows(squares, width);
+}
+
+template View squares_of<float>(Call&, const View&, i64, Extremes*);
+template View squares_of<double>(Call&, const View&, i64, Extremes*);
+
 Outputs Outputs::from_sample(i64 first) const {
   Outputs later = *this;
   later.norms = advanced(norms, first);
@@ -223,7 +256,11 @@ void add_statistics(Call& call, const Gradients& gradients, const Outputs& outpu
                     const void* batch_sum) {
   if (const Term* term = gradients.stored(); term && term->factor == 1) {
     if (outputs.norms) squared_norms(call, gradients, outputs.norms, false);
-    reduce::fold(call, term->left, gradients.samples, outputs.state, outputs.groups);
+    const i64 samples = gradients.samples;
+    add_with_scale(
+        call, outputs.state, samples, gradients.parameters(), gradients.scale, [&](State state) {
+          reduce::fold(call, term->left, samples, state, outputs.groups, nullptr, gradients.scale);
+        });
   } else if (gradients.only(Kind::kLookup)) {
     add_token_statistics(call, gradients, outputs);
   } else if (gradients.is_double || !gradients.has_product()) {

@@ -18,6 +18,43 @@ GRADVAR_INLINE void apply(const PutNorms& job, i64 n) {
       (job.accumulate ? job.norms[n] : 0) + job.first[n] * (job.second ? job.second[n] : 1);
 }
 
+// With a scale s, the norm of an outer product is the sum over r of left[r]^2 sums[r], where
+// sums[r] is the sum over c of s[r][c]^2 right[c]^2. This adds a band's part. An item is a sample.
+struct WeighSquares : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_weigh_squares";
+  View left;
+  const void* sums;  // [sample][row of the band]
+  Dtype dtype;
+  product::Band band;
+  double factor;
+  double* norms;
+};
+
+GRADVAR_INLINE void add(const WeighSquares& job, i64 sample, i64 row, Totals& totals) {
+  const double left = value_at(job.left, sample, 0, job.band.first_row + row);
+  totals.at[0] += left * left * read_at(job.sums, sample * job.band.rows + row, job.dtype);
+}
+
+GRADVAR_INLINE void finish(const WeighSquares& job, i64 sample, const Totals& totals) {
+  job.norms[sample] = (job.band.first_row ? job.norms[sample] : 0) + job.factor * totals.at[0];
+}
+
+// Turns the left factor's norms into the sizes that CheckNorms judges those norms by. Squares that
+// underflow lose less than a millionth of that.
+struct BoundUnderflow : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_bound_underflow";
+  const double *norms, *right_norms, *scale_norm;
+  double least, parameters;  // `least` is a million times the smallest number of the products' type
+  double* left_norms;
+};
+
+GRADVAR_INLINE void apply(const BoundUnderflow& job, i64 n) {
+  const double exposed =
+      job.right_norms[n] ? *job.scale_norm + job.right_norms[n] + job.parameters : 0;
+  job.left_norms[n] =
+      job.norms[n] < infinity() ? job.least * exposed * job.left_norms[n] : infinity();
+}
+
 // ---- Norms from Gram matrices
 
 // The Gram matrix of a lookup's one-hot rows with another term's left factor, which is either

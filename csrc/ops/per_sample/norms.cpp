@@ -175,6 +175,53 @@ void rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool 
   });
 }
 
+// One matrix product, of the squares of the inputs and of the scale.
+template <class T>
+void scaled_rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
+  const Call::Scope scope(call);
+  const i64 columns = gradients.columns, elements = chunk_bytes(call) / sizeof(T);
+  const i64 samples = std::min(gradients.samples, std::clamp(elements / columns, 64LL, 1024LL));
+  const i64 rows = std::clamp(elements / 8 / columns, 64LL, 1024LL);
+  const auto scale_rows = [&](product::Band band, i64 width) {
+    const Scale scale = gradients.scale_of(band);
+    return scale.dtype == Dtype::kFloat64
+               ? dense_rows(static_cast<const double*>(scale.data), width)
+               : dense_rows(static_cast<const float*>(scale.data), width);
+  };
+  double *own = call.reserve<double>(samples), *left = call.reserve<double>(samples),
+         *right = call.reserve<double>(samples), *scale_norm = call.reserve<double>(1);
+  Extremes* unused = call.reserve<Extremes>(1);
+  reduce::row_norms(call, scale_rows(gradients.whole(), gradients.parameters()), 1, 1, scale_norm,
+                    false);
+  for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
+    const Call::Scope slice_scope(call);
+    const Term& term = slice.terms[0];
+    const double factor = term.factor * term.factor;
+    const View inputs =
+        samples_as_positions(squares_of<T>(call, term.right, slice.samples, unused), slice.samples);
+    for_bands(gradients, rows, [&](product::Band band) {
+      const Call::Scope band_scope(call);
+      const View scales = squares_of<T>(call, scale_rows(band, columns), band.rows, unused);
+      T* sums = call.reserve<T>(slice.samples * band.rows);
+      form_gram(call, inputs, samples_as_positions(scales, band.rows), 1, sums);
+      const WeighSquares job{{}, term.left, sums, kDtype<T>, band, factor, own};
+      call.on_gpu()
+          ? reduce_each(call, job, slice.samples, band.rows)
+          : for_rows(call, job, slice.samples, band.rows, GRADVAR_DISPATCH(weigh_squares<T>));
+    });
+    reduce::row_norms(call, term.left, slice.samples, factor, left, false);
+    reduce::row_norms(call, term.right, slice.samples, 1, right, false);
+    const double least = sizeof(T) == 4 ? 1e-32 : 1e-302;
+    for_each(
+        call,
+        BoundUnderflow{
+            {}, own, right, scale_norm, least, static_cast<double>(gradients.parameters()), left},
+        slice.samples);
+    redo_doubtful(call, slice, own, left);
+    for_each(call, PutNorms{{}, own, nullptr, advanced(norms, first), accumulate}, slice.samples);
+  });
+}
+
 }  // namespace
 
 // Costs are in multiply-adds of a product; the constants are what the other steps cost in those.
@@ -182,6 +229,7 @@ bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anywa
   constexpr double kPassThroughMemory = 12, kInRegisters = 4, kTranspose = 12, kGather = 60,
                    kGramEntry = 80;
   constexpr double kPairedFeature = 6;
+  if (gradients.scale.data) return false;  // it does not split into a left and a right
   if (longest(gradients) > chunk_bytes(call) / longest(gradients)) return false;
   const double rows = gradients.rows, columns = gradients.columns;
   const double products = sums_anyway ? 0 : rows * columns;  // for each position
@@ -220,7 +268,10 @@ bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anywa
 void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   if (const Term* term = gradients.stored()) {
     reduce::row_norms(call, term->left, gradients.samples, term->factor * term->factor, norms,
-                      accumulate);
+                      accumulate, nullptr, gradients.scale);
+  } else if (gradients.rank_one() && gradients.scale.data) {
+    (gradients.is_double ? scaled_rank_one_norms<double>
+                         : scaled_rank_one_norms<float>)(call, gradients, norms, accumulate);
   } else if (gradients.rank_one()) {
     rank_one_norms(call, gradients, norms, accumulate);
   } else if (gradients.only(Kind::kLookup)) {

@@ -6,6 +6,8 @@
 
 namespace gradvar::per_sample {
 
+using reduce::Scale;
+
 struct PerSampleJob {
   static constexpr const char* kSource = "ops/per_sample/cuda.cuh";
   static constexpr int kTotals = 1;
@@ -22,6 +24,22 @@ GRADVAR_INLINE void write_as(void* data, i64 index, Dtype dtype, double value) {
 GRADVAR_INLINE double read_at(const void* data, i64 index, Dtype dtype) {
   return dtype == Dtype::kFloat64 ? static_cast<const double*>(data)[index]
                                   : static_cast<const float*>(data)[index];
+}
+
+// Multiplies formed gradients by their scale. An item is [output][entry of the band].
+struct ApplyScale : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_apply_scale";
+  void* data;
+  Dtype dtype;
+  i64 width;
+  Scale scale;
+  Condition condition;
+};
+
+GRADVAR_INLINE void apply(const ApplyScale& job, i64 item) {
+  if (!holds(job.condition)) return;
+  write_as(job.data, item, job.dtype,
+           scale_at(job.scale, item % job.width) * read_at(job.data, item, job.dtype));
 }
 
 }  // namespace gradvar::per_sample

@@ -1,6 +1,7 @@
 // Statistics of checked gradients with at least one sample, on the call's device.
 #pragma once
 
+#include "ops/per_sample/moment_jobs.h"
 #include "ops/per_sample/terms.h"
 #include "ops/per_sample/token_jobs.h"
 #include "primitives/reduce/steps.h"
@@ -13,12 +14,16 @@ bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anywa
 
 void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
 
+// Of a factor with one position, in workspace that stays reserved.
+template <class T>
+View squares_of(Call& call, const View& factor, i64 samples, Extremes* extremes);
+
 // What is wanted of some gradients. Each array may be null, and starts at their first parameter.
 struct Outputs {
   double* norms = nullptr;
   reduce::State state = {};
   reduce::Groups groups = {};
-  void* sum = nullptr;  // of one product, without its factor; float64 if the gradients are
+  void* sum = nullptr;  // of one product, without factor or scale; float64 if the gradients are
   bool adds_to_norms = false, adds_to_sum = false;  // the first excludes groups
 
   Outputs from_sample(i64 first) const;
@@ -39,7 +44,7 @@ void sort_keys(Call& call, u64* keys, i64 count);
 product::Pieces sorted_pieces(Call& call, const View& ids, i64 pieces, i64 samples);
 
 // Of a lookup over `samples`, in workspace that stays reserved.
-Tokens sorted_tokens(Call& call, const Term& term, i64 samples);
+Tokens sorted_tokens(Call& call, const Term& term, i64 samples, Scale scale = {});
 
 // Norms and moments of one embedding.
 void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);

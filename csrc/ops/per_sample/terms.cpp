@@ -5,8 +5,10 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops/per_sample/cpu.h"
 #include "ops/per_sample/steps.h"
 #include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::per_sample {
 namespace {
@@ -188,15 +190,24 @@ Term checked_term(const Call& call, const gradvar_term& term) {
   fail(GRADVAR_INVALID_ARGUMENT, "a term's kind is %d; use a constant of gradvar.h", term.kind);
 }
 
-// A term of this release, from one that may end before `sample_ids`.
+// A term of this release, from one that may end before `sample_ids` or `scale`.
 gradvar_term widened(const gradvar_term* given, size_t array_size) {
-  const bool known =
-      array_size == sizeof *given || array_size == offsetof(gradvar_term, sample_ids);
+  const bool known = array_size == sizeof *given ||
+                     array_size == offsetof(gradvar_term, sample_ids) ||
+                     array_size == offsetof(gradvar_term, scale);
   GRADVAR_REQUIRE(known && given->size == array_size,
                   "terms->size is %zu; set it to its sizeof, %zu", given->size, sizeof *given);
   gradvar_term term{};
   std::memcpy(&term, given, array_size);
   return term;
+}
+
+Scale checked_scale(const gradvar_term& term) {
+  if (!term.scale) return {};
+  GRADVAR_REQUIRE(term.scale_dtype == GRADVAR_FLOAT32 || term.scale_dtype == GRADVAR_FLOAT64,
+                  "scale_dtype is %d; use GRADVAR_FLOAT32 or GRADVAR_FLOAT64", term.scale_dtype);
+  const auto dtype = Dtype(term.scale_dtype);
+  return {checked_pointer(term.scale, "scale", item_bytes(dtype)), dtype};
 }
 
 product::Pieces checked_pieces(Call& call, const gradvar_term& term) {
@@ -264,6 +275,11 @@ Gradients checked_gradients(Call& call, const gradvar_term* terms, int count) {
     if (!is_matrix) all.rows = term.rows, all.columns = term.columns;
     is_matrix |= term.kind != Kind::kElementwise;
     all.samples = samples;
+    const Scale scale = checked_scale(given);
+    GRADVAR_REQUIRE(i == 0 || (scale.data == all.scale.data && scale.dtype == all.scale.dtype),
+                    "term %d has another scale than those before it; give all the same", i);
+    all.scale = scale;
+    all.is_double |= scale.dtype == Dtype::kFloat64;
     all.is_double |= term.left.dtype == Dtype::kFloat64 || term.right.dtype == Dtype::kFloat64;
     all.terms.push_back(term);
   }
@@ -316,6 +332,12 @@ void form_into(Call& call, const Gradients& gradients, product::Target target) {
     }
     target.accumulate = true;
   }
+  if (!gradients.scale.data) return;
+  const i64 width = target.band.rows * target.band.columns;
+  const ApplyScale job{
+      {}, target.data, kDtype<T>, width, gradients.scale_of(target.band), target.condition};
+  if (call.on_gpu()) return for_each(call, job, target.outputs * width);
+  for_rows(call, job, target.outputs * width, 1, GRADVAR_DISPATCH(apply_scale<T>));
 }
 
 template void form_into<float>(Call&, const Gradients&, product::Target);

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "primitives/product/params.h"
+#include "ops/per_sample/params.h"
 #include "runtime/call.h"
 
 namespace gradvar::per_sample {
@@ -32,10 +32,14 @@ struct Gradients {
   i64 samples;
   i64 rows, columns;  // one column unless a term is a matrix
   bool is_double;     // whether any factor is float64
+  Scale scale = {};
 
   i64 parameters() const { return rows * columns; }
   product::Band whole() const { return {0, rows, columns}; }
   Gradients slice(i64 first, i64 count) const;
+  Scale scale_of(product::Band band) const {
+    return from_parameter(scale, band.first_row * band.columns);
+  }
 
   // The only term, if it is of this kind.
   const Term* only(Kind kind) const {
@@ -43,7 +47,7 @@ struct Gradients {
   }
   // Only products are cheaper in float32; the other kernels sum in float64 anyway.
   bool has_product() const;
-  // Gradients that lie in memory already, but for their factor.
+  // Gradients that lie in memory already, but for their factor and scale.
   const Term* stored() const;
   // One outer product per sample: a dense layer without a sequence axis.
   const Term* rank_one() const;
@@ -59,7 +63,7 @@ const gradvar_term* term_at(const gradvar_term* terms, i64 count);
 // Also sorts the pieces of ragged terms, into workspace that stays reserved.
 Gradients checked_gradients(Call& call, const gradvar_term* terms, int count);
 
-// Writes the sum of the terms to the target.
+// Writes the sum of the terms to the target, which with a scale must not accumulate.
 template <class T>
 void form_into(Call& call, const Gradients& gradients, product::Target target);
 

@@ -11,6 +11,7 @@ struct Tokens {
   product::Lookup lookup;
   i64 count;
   u64* keys;
+  Scale scale;
 };
 
 struct MakeKeys : PerSampleJob {
@@ -67,7 +68,8 @@ GRADVAR_INLINE double run_sum(const Tokens& tokens, i64& at, i64 column) {
     sum += valid ? weight_at(lookup.pieces, slot) * value_at(lookup.rows, piece, position, column)
                  : not_a_number();
   }
-  return rounded(lookup.factor * sum);
+  const i64 entry = row_of(first) * lookup.rows.features.length + column;
+  return rounded(scale_at(tokens.scale, entry) * lookup.factor * sum);
 }
 
 GRADVAR_INLINE bool starts_run(const Tokens& tokens, i64 at) {
@@ -132,6 +134,7 @@ struct GroupTokens : PerSampleJob {
   product::Lookup lookup;
   i64 samples, owners;
   reduce::Groups groups;
+  Scale scale;
 };
 
 GRADVAR_INLINE product::Target by_group(const GroupTokens& job) {
@@ -150,7 +153,8 @@ GRADVAR_INLINE void apply(const GroupTokens& job, i64 item) {
       const i64 start = job.groups.parameter + index * width;
       for (i64 c = (item - start) & (job.owners - 1); c < width; c += job.owners) {
         sums[(start + c) % reduce::kBuckets] +=
-            reduce::sign_of(start + c) * lookup.factor * value_at(lookup.rows, piece, position, c);
+            reduce::sign_of(start + c) * scale_at(job.scale, index * width + c) * lookup.factor *
+            value_at(lookup.rows, piece, position, c);
       }
     }
   });

@@ -41,10 +41,10 @@ void norms_of(Call& call, const Tokens& tokens, i64 samples, double* norms, bool
 
 }  // namespace
 
-Tokens sorted_tokens(Call& call, const Term& term, i64 samples) {
+Tokens sorted_tokens(Call& call, const Term& term, i64 samples, Scale scale) {
   const i64 pieces = is_ragged(term.pieces) ? term.pieces.ragged_count : samples;
   const i64 count = pieces * term.positions(), padded = sortable_count(call, count);
-  const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded)};
+  const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded), scale};
   for_each(call, MakeKeys{{}, tokens}, padded);
   sort_keys(call, tokens.keys, padded);
   return tokens;
@@ -53,7 +53,7 @@ Tokens sorted_tokens(Call& call, const Term& term, i64 samples) {
 void token_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   for_slices(gradients, samples_per_round(call, gradients), [&](const Gradients& slice, i64 first) {
     const Call::Scope scope(call);
-    norms_of(call, sorted_tokens(call, slice.terms[0], slice.samples), slice.samples,
+    norms_of(call, sorted_tokens(call, slice.terms[0], slice.samples, slice.scale), slice.samples,
              advanced(norms, first), accumulate);
   });
 }
@@ -63,14 +63,14 @@ void add_token_statistics(Call& call, const Gradients& gradients, const Outputs&
     const Call::Scope scope(call);
     const Outputs own = outputs.from_sample(first);
     const reduce::Groups& groups = own.groups;
-    const Tokens tokens = sorted_tokens(call, slice.terms[0], slice.samples);
+    const Tokens tokens = sorted_tokens(call, slice.terms[0], slice.samples, slice.scale);
     for_each_row(call, MergeRuns{{}, tokens, slice.samples, own.state}, slice.rows, slice.columns,
                  GRADVAR_DISPATCH(merge_table_rows));
     double* norms = own.norms ? own.norms : call.reserve<double>(slice.samples);
     if (own.norms || groups.sums) norms_of(call, tokens, slice.samples, norms, false);
     if (groups.sums) {
       reduce::add_energies(call, norms, slice.samples, groups);
-      GroupTokens job{{}, tokens.lookup, slice.samples, 1, groups};
+      GroupTokens job{{}, tokens.lookup, slice.samples, 1, groups, slice.scale};
       if (call.on_gpu()) {
         while (job.owners < std::min(slice.columns, reduce::kBuckets)) job.owners *= 2;
         for_each(call, job, reduce::kGroups * job.owners);

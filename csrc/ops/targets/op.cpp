@@ -19,6 +19,8 @@ std::vector<Gradients> checked_parameters(Call& call, const gradvar_term* terms,
   std::vector<Gradients> parameters;
   for (int i = 0; i < count; terms = per_sample::term_at(terms, term_counts[i++])) {
     parameters.push_back(per_sample::checked_gradients(call, terms, term_counts[i]));
+    GRADVAR_REQUIRE(!parameters.back().scale.data,
+                    "gradvar_target_variance takes no scale; leave it NULL");
     GRADVAR_REQUIRE(parameters[i].samples == parameters[0].samples,
                     "parameter %d has %lld samples, but the first has %lld", i,
                     parameters[i].samples, parameters[0].samples);

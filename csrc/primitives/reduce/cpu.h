@@ -14,7 +14,8 @@ constexpr i64 kLongestRun = 8;  // tiles that are read side by side
 
 // The extra line keeps the four arrays in different cache sets.
 struct alignas(64) TileSums {
-  double shift[kTile + 8], sum[kTile + 8], squares[kTile + 8], sign[kTile + 8];
+  double shift[kTile + 8], sum[kTile + 8], squares[kTile + 8];
+  double weight[kTile + 8];  // in the groups: the sign times the scale
 };
 
 // Strided input is copied through a block of this size.

@@ -54,8 +54,9 @@ GRADVAR_INLINE void add_columns(TileSums& tile, i64 column, const char* from, i6
     store(tile.squares + at, load_as<V>(tile.squares + at) + squares[v]);
     if constexpr (Grouped) {
       const V raw = sum[v] + static_cast<double>(rows) * shift[v];
-      store(buckets + at, load_as<V>(buckets + at) + load_as<V>(tile.sign + at) * raw);
-      added += squares[v] + shift[v] * (sum[v] + raw);
+      const V weight = load_as<V>(tile.weight + at);
+      store(buckets + at, load_as<V>(buckets + at) + weight * raw);
+      added += weight * weight * (squares[v] + shift[v] * (sum[v] + raw));
     }
   }
   energy += added;
@@ -158,7 +159,9 @@ double* start_tile(const Fold& job, i64 slab, Range columns, TileSums& tile) {
     read_features(job.rows, 0, 0, columns, tile.shift);
   }
   if (!job.groups.sums) return nullptr;
-  for (i64 c = 0; c < columns.count; ++c) tile.sign[c] = sign_of(parameter + c);
+  for (i64 c = 0; c < columns.count; ++c) tile.weight[c] = sign_of(parameter + c);
+  for (i64 c = 0; job.scale.data && c < columns.count; ++c)
+    tile.weight[c] *= scale_at(job.scale, columns.first + c);
   if (!job.copy_sums) return job.groups.sums + parameter % kBuckets;
   double* buckets = job.copy_sums + slab * kGroups * width + columns.first;
   for (int k = 0; k < kGroups; ++k) clear(buckets + k * width, columns.count);

@@ -7,15 +7,23 @@ namespace {
 
 using namespace reduce;
 
-template <class In>
-GRADVAR_INLINE double sum_of_squares(const char* from, i64 count) {
+// `Factor` is the type of the scale's entries, or void if there is none.
+template <class In, class Factor>
+GRADVAR_INLINE double sum_of_squares(const char* from, Scale scale, i64 count) {
   constexpr int kWidth = kLanes<double>, kChains = 8;
+  const auto vector_at = [&](i64 at) {
+    Vector<double> values = load_converted<double, In>(from + at * sizeof(In));
+    if constexpr (!__is_same(Factor, void)) {
+      values *= load_converted<double, Factor>(static_cast<const char*>(scale.data) +
+                                               at * sizeof(Factor));
+    }
+    return values;
+  };
   Vector<double> sums[kChains] = {};
   i64 i = 0;
   for (; i + kChains * kWidth <= count; i += kChains * kWidth) {
     GRADVAR_UNROLL for (int k = 0; k < kChains; ++k) {
-      const Vector<double> values =
-          load_converted<double, In>(from + (i + k * kWidth) * sizeof(In));
+      const Vector<double> values = vector_at(i + k * kWidth);
       sums[k] += values * values;
     }
   }
@@ -23,18 +31,18 @@ GRADVAR_INLINE double sum_of_squares(const char* from, i64 count) {
     GRADVAR_UNROLL for (int k = 1; k < kChains; ++k) sums[0] += sums[k];
   }
   for (; i + kWidth <= count; i += kWidth) {
-    const Vector<double> values = load_converted<double, In>(from + i * sizeof(In));
+    const Vector<double> values = vector_at(i);
     sums[0] += values * values;
   }
   double total = sum(sums[0]);
   for (; i < count; ++i) {
-    const double value = value_of(raw_at<In>(from + i * sizeof(In)));
+    const double value = scale_at(scale, i) * value_of(raw_at<In>(from + i * sizeof(In)));
     total += value * value;
   }
   return total;
 }
 
-template <class In>
+template <class In, class Factor>
 void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
   const View& view = job.rows;
   const i64 begin = segment * job.segment_length;
@@ -44,7 +52,8 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
   if (is_contiguous(view, view.features)) {
     for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
       const char* from = view.data + (row * view.sample_stride + begin * i64{sizeof(In)});
-      put_segment(job, row, segment, sum_of_squares<In>(from, end - begin));
+      put_segment(job, row, segment,
+                  sum_of_squares<In, Factor>(from, from_parameter(job.scale, begin), end - begin));
     }
   } else if (runs_along_features(samples_as_positions(view, rows.count))) {
     for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
@@ -52,7 +61,8 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
       for (i64 first = begin; first < end; first += kRun) {
         const i64 count = lesser(kRun, end - first);
         read_run<In>(view, view.features, {row * view.sample_stride, {}}, first, count, staging);
-        total += sum_of_squares<double>(reinterpret_cast<const char*>(staging), count);
+        total += sum_of_squares<double, Factor>(reinterpret_cast<const char*>(staging),
+                                                from_parameter(job.scale, first), count);
       }
       put_segment(job, row, segment, total);
     }
@@ -63,7 +73,8 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
       clear(totals, count);
       for (i64 feature = begin; feature < end; ++feature) {
         convert<In>(address_of(view, first, 0, feature), view.sample_stride, count, staging);
-        for (i64 i = 0; i < count; ++i) totals[i] += staging[i] * staging[i];
+        const double scale = scale_at(job.scale, feature);
+        for (i64 i = 0; i < count; ++i) totals[i] += (scale * staging[i]) * (scale * staging[i]);
       }
       for (i64 i = 0; i < count; ++i) put_segment(job, first + i, segment, totals[i]);
     }
@@ -74,7 +85,10 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
 
 void norms_of_rows(const RowNorms& job, i64 segment, i64 first, i64 count, double* staging) {
   with_storage(job.rows.dtype, [&](auto storage) {
-    norms_of<decltype(storage)>(job, segment, {first, count}, staging);
+    using In = decltype(storage);
+    const auto scaled =
+        job.scale.dtype == Dtype::kFloat64 ? norms_of<In, double> : norms_of<In, float>;
+    (job.scale.data ? scaled : norms_of<In, void>)(job, segment, {first, count}, staging);
   });
 }
 

@@ -4,7 +4,7 @@
 #include "cuda/each.cuh"
 #include "cuda/loads.cuh"
 #include "primitives/reduce/cuda_fold.cuh"
-#include "primitives/reduce/jobs.h"
+#include "primitives/reduce/snr_jobs.h"
 
 namespace gradvar::reduce {
 
@@ -37,9 +37,10 @@ GRADVAR_DEVICE double segment_squares(const RowNorms& job, i64 row, i64 begin, i
   constexpr int kSize = Packet<In>::kSize;
   const Axes& features = job.rows.features;
   double sum = 0;
-  if (features.count > 1) {
+  if (features.count > 1 || job.scale.data) {
     for (int i = lane; i < length; i += job.lanes) {
-      const double value = value_of(raw_at<In>(address_of(job.rows, row, 0, begin + i)));
+      const double value = scale_at(job.scale, begin + i) *
+                           value_of(raw_at<In>(address_of(job.rows, row, 0, begin + i)));
       sum += value * value;
     }
     return sum;

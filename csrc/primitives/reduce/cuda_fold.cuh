@@ -13,8 +13,8 @@ namespace gradvar::reduce {
 template <int Columns>
 struct FoldSums {
   static constexpr int kOwnGroups = kGroups / Columns;
-  double shifts[Columns], signs[Columns], sums[Columns], squares[Columns];  // of these columns
-  double of_groups[kOwnGroups][Columns], energies[kOwnGroups];              // of all so far
+  double shifts[Columns], weights[Columns], sums[Columns], squares[Columns];  // of these columns
+  double of_groups[kOwnGroups][Columns], energies[kOwnGroups];                // of all so far
 };
 
 template <int Columns>
@@ -22,8 +22,9 @@ GRADVAR_DEVICE void add_value(FoldSums<Columns>& to, int group, int column, doub
   const double difference = value - to.shifts[column];
   to.sums[column] += difference;
   to.squares[column] += difference * difference;
-  to.of_groups[group][column] += to.signs[column] * value;
-  to.energies[group] += value * value;
+  const double weighted = to.weights[column] * value;
+  to.of_groups[group][column] += weighted;
+  to.energies[group] += weighted * weighted;
 }
 
 // Adds as many of `rows` rows as make up whole batches. A load spans `Down` rows.
@@ -137,7 +138,8 @@ GRADVAR_DEVICE void fold(const Fold& job) {
 #pragma unroll
     for (int c = 0; c < Columns; ++c) {
       sums.shifts[c] = active && job.state.count ? job.state.mean[column + c] : first_row[c];
-      sums.signs[c] = sign_of(job.groups.parameter + column + c);
+      sums.weights[c] = sign_of(job.groups.parameter + column + c) *
+                        (active ? scale_at(job.scale, column + c) : 1);
       sums.sums[c] = sums.squares[c] = 0;
     }
     if (active) add_rows<In>(sums, job, top + (begin + part) * job.rows.sample_stride, rows);

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "primitives/product/steps.h"
-#include "primitives/reduce/jobs.h"
+#include "primitives/reduce/snr_jobs.h"
 #include "primitives/reduce/steps.h"
 #include "runtime/each.h"
 
@@ -54,6 +54,28 @@ double* group_gram(Call& call, const Groups& groups, i64 count) {
   return gram;
 }
 
+void finish_snr(Call& call, const gradvar_moments* moments, gradvar_snr* result,
+                double* heavy_tailed) {
+  const auto [parameters, state, groups] = checked_accumulator(moments);
+  require_two_samples(state.count);
+  checked_pointer(result, "result");
+  const i64 length = lesser(parameters, 8192LL), segments = ceil_div(parameters, length);
+  double* partial = call.reserve<double>(2 * segments);
+  reduce_each(call, SumState{{}, state, parameters, length, partial}, segments, length);
+  const double* gram = groups.sums ? group_gram(call, groups, state.count) : nullptr;
+  reduce_each(call,
+              FinishSnr{{},
+                        partial,
+                        gram,
+                        groups.energies,
+                        state.count,
+                        parameters,
+                        state.deviations != nullptr,
+                        reinterpret_cast<Snr*>(result),
+                        heavy_tailed},
+              1, segments);
+}
+
 }  // namespace
 }  // namespace gradvar::reduce
 
@@ -93,24 +115,16 @@ gradvar_status gradvar_moments_merge(const gradvar_moments* moments, const gradv
 
 gradvar_status gradvar_moments_snr(const gradvar_moments* moments, gradvar_snr* result,
                                    const gradvar_context* context) {
+  return run(context, [&](Call& call) { finish_snr(call, moments, result, nullptr); });
+}
+
+gradvar_status gradvar_moments_summary(const gradvar_moments* moments, gradvar_summary* result,
+                                       const gradvar_context* context) {
   return run(context, [&](Call& call) {
-    const auto [parameters, state, groups] = checked_accumulator(moments);
-    require_two_samples(state.count);
     checked_pointer(result, "result");
-    const i64 length = lesser(parameters, 8192LL), segments = ceil_div(parameters, length);
-    double* partial = call.reserve<double>(2 * segments);
-    reduce_each(call, SumState{{}, state, parameters, length, partial}, segments, length);
-    const double* gram = groups.sums ? group_gram(call, groups, state.count) : nullptr;
-    reduce_each(call,
-                FinishSnr{{},
-                          partial,
-                          gram,
-                          groups.energies,
-                          state.count,
-                          parameters,
-                          state.deviations != nullptr,
-                          reinterpret_cast<Snr*>(result)},
-                1, segments);
+    GRADVAR_REQUIRE(checked_accumulator(moments).groups.sums,
+                    "moments->groups is NULL, so the tails are unknown; use gradvar_moments_snr");
+    finish_snr(call, moments, &result->snr, &result->heavy_tailed);
   });
 }
 

@@ -24,6 +24,24 @@ GRADVAR_INLINE double sign_of(i64 parameter) {
   return 1 - 2 * static_cast<int>(hash_of(static_cast<unsigned>(parameter)) >> 31);
 }
 
+// A factor for each parameter from the first at hand. Without data, all are 1.
+struct Scale {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+};
+
+GRADVAR_INLINE double scale_at(const Scale& scale, i64 parameter) {
+  if (!scale.data) return 1;
+  return scale.dtype == Dtype::kFloat64 ? static_cast<const double*>(scale.data)[parameter]
+                                        : static_cast<const float*>(scale.data)[parameter];
+}
+
+GRADVAR_INLINE Scale from_parameter(Scale scale, i64 first) {
+  if (scale.data)
+    scale.data = static_cast<const char*>(scale.data) + first * item_bytes(scale.dtype);
+  return scale;
+}
+
 struct Groups {
   double* energies;  // [group]: the sum of |g|^2; may be null
   double* sums;      // [group][bucket]; null if no groups are kept
@@ -71,6 +89,7 @@ struct Fold {
   State state;
   Groups groups;
   Condition condition;
+  Scale scale;  // of what goes to the groups, and not to the state
 
   // How the work is split. A tall array is cut into slabs of rows, and on a GPU a wide one into
   // strands that each take every so-many-th run of kBuckets columns. Each has results of its own.
@@ -93,7 +112,7 @@ GRADVAR_INLINE i64 copy_width(const Fold& job) {
   return lesser(job.rows.features.length, kBuckets);
 }
 
-// norms[n] (+)= factor * |row n|^2.
+// norms[n] (+)= factor * |scale * row n|^2.
 struct RowNorms {
   View rows;
   i64 samples;
@@ -101,6 +120,7 @@ struct RowNorms {
   double* norms;
   bool accumulate;
   Condition condition;
+  Scale scale;
 
   i64 segments, segment_length;  // long rows are cut up
   double* partial;               // [row][segment], if there are several

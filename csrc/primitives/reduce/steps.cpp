@@ -63,10 +63,11 @@ void fold_on_gpu(Call& call, Fold job, i64 blocks) {
 }  // namespace
 
 void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
-          Condition condition) {
+          Condition condition, Scale scale) {
   const Call::Scope scope(call);
   const i64 width = rows.features.length;
-  Fold job{rows, samples, state, groups, condition, 1, samples, 1, nullptr, nullptr, nullptr};
+  Fold job{rows, samples, state, groups,  condition, scale,
+           1,    samples, 1,     nullptr, nullptr,   nullptr};
   i64 tasks, lanes = 0;
   if (call.on_gpu()) {
     const i64 copies = std::max(1LL, 768 * call.multiprocessors() / copy_width(job));
@@ -104,12 +105,12 @@ void add_energies(Call& call, const double* norms, i64 samples, const Groups& gr
 }
 
 void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
-               bool accumulate, Condition condition) {
+               bool accumulate, Condition condition, Scale scale) {
   const Call::Scope scope(call);
   const i64 width = rows.features.length;
   const bool across_rows =
       samples > 1 && magnitude(rows.sample_stride) < magnitude(rows.features.stride[0]);
-  RowNorms job{rows, samples, factor, norms, accumulate, condition, 1, 0, nullptr, 1};
+  RowNorms job{rows, samples, factor, norms, accumulate, condition, scale, 1, 0, nullptr, 1};
   // Rows are cut up only as far as it takes to occupy the device.
   const i64 wanted = call.on_gpu() ? (across_rows ? 4096 : 512) * call.multiprocessors()
                      : across_rows ? 1 << 14

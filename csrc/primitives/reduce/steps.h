@@ -8,10 +8,10 @@ namespace gradvar::reduce {
 
 // A conditional fold keeps no groups.
 void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
-          Condition condition = nullptr);
+          Condition condition = nullptr, Scale scale = {});
 
 void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
-               bool accumulate, Condition condition = nullptr);
+               bool accumulate, Condition condition = nullptr, Scale scale = {});
 
 // Adds per-sample squared norms to their groups' energies.
 void add_energies(Call& call, const double* norms, i64 samples, const Groups& groups);

@@ -16,7 +16,7 @@ from gradvar._core.gradients import (
 )
 from gradvar._core.plotting import new_figure
 from gradvar._core.progress import Progress, part_of, progress_bar
-from gradvar._core.snr import SignalToNoise, snr_from_totals
+from gradvar._core.snr import SignalToNoise, checked_level, snr_from_totals, student_quantile
 from gradvar._core.trees import Layout, Tree
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "Progress",
     "SignalToNoise",
     "Tree",
+    "checked_level",
     "details_of",
     "from_array",
     "new_figure",
@@ -40,6 +41,7 @@ __all__ = [
     "part_of",
     "progress_bar",
     "snr_from_totals",
+    "student_quantile",
     "whole_number",
     "write_atomically",
 ]

@@ -72,9 +72,10 @@ class Accumulator:
         self.count += other.count
 
     def finish(self) -> SignalToNoise:
-        fields = self.device.empty((7,), "float64")
-        _native.moments_snr(self.device, self, fields)
-        return from_fields(self.device.download(fields).tolist(), self.count)
+        fields = self.device.empty((8,), "float64")
+        _native.moments_summary(self.device, self, fields)
+        *snr, heavy_tailed = self.device.download(fields).tolist()
+        return from_fields(snr, self.count, bool(heavy_tailed))
 
     def copy_on(self, device: Device) -> "Accumulator":
         def copied(tensor: Tensor | None) -> Any:
@@ -118,8 +119,9 @@ def _not_finite(tree: Tree, device: Device) -> str:
     for path, leaf in tree.leaves.items():
         _native.squared_norms(device, leaf._terms, False, norms)
         if (bad := np.flatnonzero(~np.isfinite(device.download(norms)))).size:
+            scale = f" times {leaf_name(path, 'scale')}" if tree.is_scaled else ""
             return (
-                f"{leaf_name(path)} holds NaN or infinity, or overflows, in sample {bad[0]}; "
-                "drop or repair that sample"
+                f"{leaf_name(path)}{scale} holds NaN or infinity, or overflows, in sample "
+                f"{bad[0]}; drop or repair that sample"
             )
     return "the sum of grads overflows; scale it down, or use float64"

@@ -1,5 +1,6 @@
 """One parameter's gradient for each sample."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ class PerSampleGradients:
     def sum(self, weights: Any = None) -> Any:
         """The sum over n of weights[n] times gradient n, in the dtype of `materialize`."""
         device, result = self._result(self.shape[1:], self._dtype)
-        dense = None if weights is None else self._dense_weights(weights, device)
+        dense = None if weights is None else self._dense_weights(weights)
         _native.weighted_sum(device, self._terms, dense, result.tensor)
         return result.finish()
 
@@ -84,18 +85,35 @@ class PerSampleGradients:
         device = self._device()
         return device, Result(self._source.library, device, shape, dtype)
 
-    def _dense_weights(self, weights: Any, device: Device) -> Tensor:
+    def _dense_weights(self, weights: Any) -> Tensor:
         array = floats(weights, "weights")
         if array.tensor.shape != self.shape[:1]:
             raise ValueError(
                 f"weights must have shape {self.shape[:1]}, one each, not {array.tensor.shape}"
             )
-        if array.tensor.gpu != device.index:
-            return device.upload(to_host(array).astype(np.float64))
+        return self._dense(array, "float64")
+
+    def _dense(self, array: Array, dtype: str) -> Tensor:
+        """Row-major, on the gradients' device. It is copied only if it has to be."""
+        device, tensor = self._device(), array.tensor
+        if tensor.gpu != device.index:
+            return device.upload(to_host(array).astype(dtype, order="C"))
         order_streams(self._source, array)
-        dense = device.empty(self.shape[:1], "float64")
-        _native.materialize(device, [Term(ARRAY, None, array.tensor)], dense)
+        item, shape = np.dtype(dtype).itemsize, tensor.shape
+        strides = tuple(item * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        if (tensor.dtype, tensor.strides, tensor.pointer % item) == (dtype, strides, 0):
+            return tensor
+        dense = device.empty(shape, dtype)
+        if 0 not in shape:
+            layout = (1, *shape), (0, *tensor.strides), item, 1, tensor.dtype, tensor.gpu
+            one_sample = Tensor(tensor.pointer, *layout, tensor)
+            _native.materialize(device, [Term(ARRAY, None, one_sample)], dense)
         return dense
+
+    def _with_scale(self, scale: Tensor) -> "PerSampleGradients":
+        """Times a dense array with an entry for each of the parameter's."""
+        terms = [term.with_scale(scale) for term in self._terms]
+        return PerSampleGradients(terms, self.shape, self._source, max(self._dtype, scale.dtype))
 
     def _reshaped(self, shape: tuple[int, ...]) -> "PerSampleGradients":
         return PerSampleGradients(self._terms, shape, self._source, self._dtype)

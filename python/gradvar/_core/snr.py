@@ -37,6 +37,12 @@ def student_quantile(level: float, degrees: int) -> float:
     return math.sqrt(degrees) * math.tan(low)
 
 
+def checked_level(level: float) -> float:
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
+    return float(level)
+
+
 class SignalToNoise(DetailedFloat):
     """The debiased SNR of one sample's gradient, signal / noise. It can be negative.
 
@@ -49,6 +55,7 @@ class SignalToNoise(DetailedFloat):
         noise_scale: noise / signal, infinite unless the signal is positive.
         count: N.
         stderr: the standard error of the SNR.
+        heavy_tailed: a few samples carry the norms, so `stderr` may be too small.
     """
 
     __module__ = "gradvar"  # so that pickles name the public path
@@ -59,13 +66,12 @@ class SignalToNoise(DetailedFloat):
     noise_scale: float
     count: int
     stderr: float
+    heavy_tailed: bool = False  # for results that were pickled without it
     _degrees: int
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The confidence interval for the true SNR. Like the SNR, it is not cut off at zero."""
-        if not isinstance(level, Real) or not 0 < float(level) < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}")
-        margin = student_quantile(float(level), self._degrees) * self.stderr
+        margin = student_quantile(checked_level(level), self._degrees) * self.stderr
         return self - margin, self + margin
 
     @property
@@ -74,7 +80,7 @@ class SignalToNoise(DetailedFloat):
         return self.interval()[0] > 0
 
 
-def from_fields(fields: Sequence[float], count: int) -> SignalToNoise:
+def from_fields(fields: Sequence[float], count: int, heavy_tailed: bool) -> SignalToNoise:
     """From the fields of a gradvar_snr."""
     snr, signal, noise, plugin, noise_scale, stderr, degrees = fields
     return SignalToNoise(
@@ -85,10 +91,19 @@ def from_fields(fields: Sequence[float], count: int) -> SignalToNoise:
         noise_scale=noise_scale,
         count=count,
         stderr=stderr,
+        heavy_tailed=heavy_tailed,
         _degrees=int(degrees),
     )
 
 
-def snr_from_totals(count: int, squared_mean: float, deviations: float) -> SignalToNoise:
-    """From |m|^2 and the sum of |g - m|^2. Its standard error is an upper bound."""
-    return from_fields(_native.snr_from_totals(count, squared_mean, deviations), count)
+def snr_from_totals(
+    count: int, batches: int, squared_mean: float, deviations: float, heavy_tailed: bool
+) -> SignalToNoise:
+    """From |m|^2 and the sum of n |g - m|^2, where g is the mean gradient of a batch of n samples,
+    which may be 1. Its standard error is an upper bound."""
+    size = count / batches
+    snr, signal, noise, plugin, noise_scale, stderr, degrees = _native.snr_from_totals(
+        batches, squared_mean, deviations / size
+    )
+    of_one = snr / size, signal, noise * size, plugin / size, noise_scale * size, stderr / size
+    return from_fields((*of_one, degrees), count, heavy_tailed)

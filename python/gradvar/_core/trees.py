@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._backend import order_streams, require_same_place
+from gradvar._backend import floats, order_streams, require_same_place
 from gradvar._core.gradients import PerSampleGradients, from_array
 
 Path = tuple[Any, ...]
@@ -100,9 +100,12 @@ def _has_number(value: Any) -> bool:
 
 
 class Tree:
-    """The argument `grads`, checked. `leaves` is in the layout's order, without the empty ones."""
+    """The argument `grads`, checked. `leaves` is in the layout's order, without the empty ones.
 
-    def __init__(self, grads: Any) -> None:
+    They are multiplied by `scale`, if that tree is given.
+    """
+
+    def __init__(self, grads: Any, scale: Any = None) -> None:
         found: dict[Path, PerSampleGradients] = {}
 
         def visit(value: Any, path: Path) -> Layout:
@@ -141,3 +144,23 @@ class Tree:
                     "axis 0 of every array must count the same samples"
                 )
             order_streams(self.first._source, leaf._source)
+        self.is_scaled = scale is not None
+        if self.is_scaled:
+            self.leaves = {path: _scaled(leaf, scale, path) for path, leaf in self.leaves.items()}
+
+
+def _scaled(leaf: PerSampleGradients, scale: Any, path: Path) -> PerSampleGradients:
+    name = leaf_name(path, "scale")
+    for key in path:
+        is_sequence = isinstance(scale, list | tuple) and isinstance(key, int)
+        keys = range(len(scale)) if is_sequence else scale if isinstance(scale, Mapping) else ()
+        if key not in keys or (scale := scale[key]) is None:
+            raise ValueError(f"{name} is absent; give scale the nesting of grads")
+    array = floats(scale, name)
+    if array.tensor.shape != leaf.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {array.tensor.shape}; give it that of one sample's gradient, "
+            f"{leaf.shape[1:]}"
+        )
+    dtype = "float64" if array.tensor.dtype == "float64" else "float32"
+    return leaf._with_scale(leaf._dense(array, dtype))

@@ -41,7 +41,8 @@ def run(options: argparse.Namespace) -> None:
         return
     print(f"samples       {snr.count}")
     print(f"SNR           {snr:.4g} ({'resolved' if snr.resolved else 'not resolved from zero'})")
-    print(f"95% interval  {low:.4g} to {high:.4g}")
+    doubt = " (heavy-tailed, so it may be too narrow)" if snr.heavy_tailed else ""
+    print(f"95% interval  {low:.4g} to {high:.4g}{doubt}")
     print(f"signal        {snr.signal:.6g}")
     print(f"noise         {snr.noise:.6g}")
     print(f"noise scale   {snr.noise_scale:.4g}")

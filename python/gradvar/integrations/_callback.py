@@ -1,7 +1,7 @@
 """What the trainers' callbacks share: one Monitor per training run, which never ends that run."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -26,7 +26,9 @@ class Measuring:
             self._arguments["parameters"] = list(wanted)  # each run reads them again
         # Bad arguments fail here. The stand-in draws no random number.
         stand_in = torch.nn.ParameterList([torch.zeros(1)])
-        Monitor(stand_in, **{k: v for k, v in self._arguments.items() if k != "parameters"}).close()
+        trial = self._arguments_for([torch.optim.Adam(stand_in.parameters())])
+        trial["parameters"] = None
+        Monitor(stand_in, **trial).close()
         self.monitor: Monitor | None = None
         self.report: Report | None = None
         self._saved: dict[str, Any] = {}
@@ -38,6 +40,12 @@ class Measuring:
         idle = {"monitor": None, "_run": ExitStack(), "_pause": ExitStack()}
         return vars(self) | idle | {"_saved": self._state()}
 
+    def _arguments_for(self, optimizers: Sequence[Any]) -> dict[str, Any]:
+        """`optimizers` are the trainer's, one of which `optimizer=True` stands for."""
+        given = self._arguments.get("optimizer")
+        own = (optimizers[0] if given else None) if isinstance(given, bool) else given
+        return self._arguments | {"optimizer": own}
+
     def _state(self) -> dict[str, Any]:
         return self._saved or (self.monitor.state_dict() if self.monitor else {})
 
@@ -45,12 +53,16 @@ class Measuring:
         if self._arguments.get("scaler") not in (None, scaler):
             raise ValueError("scaler is not the trainer's own; leave it out, and that one is used")
 
-    def _start(self, model: torch.nn.Module, step: int, scaler: Any = None) -> None:
+    def _start(
+        self, model: torch.nn.Module, step: int, optimizers: Sequence[Any], scaler: Any = None
+    ) -> None:
         """`step` counts the trainer's optimizer steps so far."""
         self._stop()
         state, self._saved = self._state(), {}
         with ExitStack() as run:
-            monitor = run.enter_context(Monitor(model, **self._arguments | {"scaler": scaler}))
+            monitor = run.enter_context(
+                Monitor(model, **self._arguments_for(optimizers) | {"scaler": scaler})
+            )
             fresh = monitor.state_dict() | {"steps": step}
             monitor.load_state_dict(state or fresh)
             if monitor.state_dict()["steps"] != step:  # it is of another run, or outdated
@@ -78,7 +90,9 @@ class Measuring:
         with self._warning_instead():
             if (report := self.monitor.step(loss_scale)) is not None:
                 self.report = report
-                smoothed = {PREFIX + "smoothed_noise_scale": self.monitor.noise_scale}
+                low, high = self.monitor.noise_scale_interval()
+                ends = {"": self.monitor.noise_scale, "_low": low, "_high": high}
+                smoothed = {f"{PREFIX}smoothed_noise_scale{end}": x for end, x in ends.items()}
                 return report.to_dict(PREFIX) | smoothed
         return {}
 

@@ -22,7 +22,8 @@ class MonitorCallback(Measuring, Callback):
 
     Args:
         every: measure one optimizer step in this many, starting with the first.
-        monitor_arguments: any others of `gradvar.torch.Monitor`.
+        monitor_arguments: any others of `gradvar.torch.Monitor`. `optimizer=True` stands for the
+            trainer's own.
 
     Attributes:
         monitor: that of the latest `fit()`, which closes it. None before the first.
@@ -67,7 +68,7 @@ class MonitorCallback(Measuring, Callback):
         self._check_scaler(scaler)
         # A wrapper such as DDP runs the whole of training_step() as one call of the module.
         facade = _Facade(pl_module, depth=int(trainer.strategy.model is not pl_module))
-        self._start(facade, trainer.global_step, scaler)
+        self._start(facade, trainer.global_step, trainer.optimizers, scaler)
         self._run.callback(facade.close)
         self._has_recorded = False
         self._facade = facade

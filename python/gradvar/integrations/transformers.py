@@ -94,7 +94,8 @@ class MonitorCallback(Measuring, TrainerCallback):
 
     Args:
         every: measure one optimizer step in this many, starting with the first.
-        monitor_arguments: any others of `gradvar.torch.Monitor`.
+        monitor_arguments: any others of `gradvar.torch.Monitor`. `optimizer=True` stands for the
+            trainer's own.
 
     Attributes:
         monitor: that of the latest `train()`, which closes it. None before the first.
@@ -111,7 +112,7 @@ class MonitorCallback(Measuring, TrainerCallback):
         _refuse_unknown_factors(trainer)
         self._check_scaler(trainer.accelerator.scaler)
         self.monitor, self._saved = None, state.stateful_callbacks.get(_KEY, {})
-        self._start(trainer.model, state.global_step)
+        self._start(trainer.model, state.global_step, [trainer.optimizer])
         self._losses = []
         wrapper = functools.partial(self._training_step, trainer, state)
         self._run.enter_context(_wrapped(trainer, "training_step", wrapper))

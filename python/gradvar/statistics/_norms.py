@@ -6,9 +6,12 @@ from gradvar._backend import _native
 from gradvar._core import Tree
 
 
-def squared_norms(grads: Any) -> Any:
-    """Each sample's squared norm over the whole tree: (N,), in float64."""
-    tree = Tree(grads)
+def squared_norms(grads: Any, *, scale: Any = None) -> Any:
+    """Each sample's squared norm over the whole tree: (N,), in float64.
+
+    With `scale`, a tree of arrays like the parameters, each gradient is first multiplied by that.
+    """
+    tree = Tree(grads, scale)
     device, result = tree.first._result(tree.first.shape[:1], "float64")
     for index, leaf in enumerate(tree.leaves.values()):
         _native.squared_norms(device, leaf._terms, index > 0, result.tensor)

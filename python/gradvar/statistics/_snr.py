@@ -8,12 +8,13 @@ from gradvar._core import Accumulator, SignalToNoise, Tree
 TRUSTED_PLUGIN = 30
 
 
-def snr(grads: Any) -> SignalToNoise:
+def snr(grads: Any, *, scale: Any = None) -> SignalToNoise:
     """The debiased signal-to-noise ratio of one sample's gradient, with its interval.
 
     `grads` is an array (N, ...), a `PerSampleGradients`, or a tree of them, with N >= 2.
+    With `scale`, a tree of arrays like the parameters, each gradient is first multiplied by that.
     """
-    tree = Tree(grads)
+    tree = Tree(grads, scale)
     if len(tree.first) < 2:
         raise ValueError(
             f"an SNR needs at least 2 samples, and grads has {len(tree.first)}; add more"

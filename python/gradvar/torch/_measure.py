@@ -122,8 +122,18 @@ def moments_later(part: Built, factor: float, arrived: Tensor) -> Callable[[], T
     return moments
 
 
-def fuse(gradients: PerSampleGradients, factor: float, variance: bool) -> tuple[Tensor, Fused]:
-    """The sum of the gradients, without `factor`, and their statistics, from one product."""
+def with_scale(blocks: Blocks, scale: Tensor) -> Blocks:
+    entries = describe(scale.view(-1), "the optimizer's second moment").tensor
+    return [(first, each._with_scale(entries.part(first, ()))) for first, each in blocks]
+
+
+def fuse(
+    gradients: PerSampleGradients, factor: float, variance: bool, scale: Tensor | None
+) -> tuple[Tensor, Fused]:
+    """The sum of the gradients, without `factor` and `scale`, and their statistics, from one
+    product."""
+    if scale is not None:
+        gradients = with_scale([(0, gradients)], scale.to(getattr(torch, gradients._dtype)))[0][1]
     device, shape = gradients._device(), gradients.shape[1:]
     like: Tensor = gradients._source.tensor.owner
     total = like.new_empty(shape, dtype=getattr(torch, gradients._dtype))

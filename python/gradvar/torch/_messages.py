@@ -9,6 +9,11 @@ UNSEEN = (
     "that use into the model"
 )
 
+BY_BATCHES = (
+    'Or pass unit="batch", which measures any model from two or more backward passes or ranks per '
+    "step"
+)
+
 
 def _listed(names: Iterable[str]) -> str:
     names = sorted(names)
@@ -16,12 +21,13 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class Refusal(RuntimeError):
-    def __init__(self, reasons: Mapping[str, str]) -> None:
+    def __init__(self, reasons: Mapping[str, str], way_out: str = "") -> None:
         """From the reason for each parameter. It names all that share the first one."""
         reason = next(iter(reasons.values()))
         names = _listed(name for name in reasons if reasons[name] == reason)
         super().__init__(
             f"no per-sample gradients for {names}: {reason}. Or leave out these parameters"
+            + (way_out and f". {way_out}")
         )
 
 

@@ -1,5 +1,6 @@
 """`Monitor`: statistics of per-sample gradients from an ordinary training step."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradvar._core import one_of, whole_number
+from gradvar.torch._batches import BatchPass
 from gradvar.torch._capture import (
     Backward,
     Samples,
@@ -23,14 +25,16 @@ from gradvar.torch._capture import (
 )
 from gradvar.torch._functional import this_thread, unwrapped
 from gradvar.torch._messages import Refusal, warn_of_loops
+from gradvar.torch._optimizer import Scales, checked_optimizer
 from gradvar.torch._parallel import objection_to, require_same_shapes
 from gradvar.torch._passes import Pass, Passes
 from gradvar.torch._relay import Method, compiles_autograd, relay, retraced
 from gradvar.torch._report import Report
 from gradvar.torch._selection import Selection
+from gradvar.torch._tally import Batch
+from gradvar.torch._window import Window
 
-STATE_VERSION = 1
-_DECAY = 0.95  # of the smoothed signal and noise, per measured step
+STATE_VERSION = 2
 _COMPILED_AUTOGRAD = (
     "compiled autograd cannot run the hooks that follow the samples; set "
     "torch._dynamo.config.compiled_autograd = False"
@@ -71,10 +75,17 @@ class Monitor:
             like the leading axes of the outputs, with -1 for padding.
         fused: gradvar's kernel makes a dense or convolution weight's gradient and its statistics
             in one product. `.grad` is then as without the monitor up to rounding, not to the bit.
+        unit: "batch" takes the same statistics from the gradients of whole backward passes and
+            ranks. It needs two or more per step, works on any model, and gives no squared_norms.
+        optimizer: an Adam, AdamW, RMSprop or Adagrad. Each gradient is then divided by
+            (sqrt(v) + eps) ** power, with the second moment v that it holds before this step.
+        power: 1 measures the optimizer's update, and 0.5 the gradient in the optimizer's metric.
+        window: about how many measured steps `noise_scale` covers. None is all of them, equally.
 
     Attributes:
         overflowed: how many measured steps gave no report because a gradient was not finite.
-        routes: for each parameter in the last measured step, "factors", "fused" or the slow "loop".
+        routes: for each parameter in the last measured step, "factors", "fused", the slow "loop",
+            or "batch".
     """
 
     def __init__(
@@ -90,7 +101,14 @@ class Monitor:
         distributed: Any = True,
         samples: Callable[..., Any] | None = None,
         fused: bool = False,
+        unit: str = "sample",
+        optimizer: Any = None,
+        power: float = 1,
+        window: int | None = 20,
     ) -> None:
+        self._by_batches = one_of(unit, "unit", ("sample", "batch")) == 1
+        self._optimizer, self._power = checked_optimizer(optimizer, power), power
+        self._decay = 1.0 if window is None else 1 - 1 / whole_number(window, "window", 1)
         self._is_mean = one_of(reduction, "reduction", ("sum", "mean")) == 1
         self._every = whole_number(every, "every", 1)
         self._samples = Samples(whole_number(batch_axis, "batch_axis", 0), samples)
@@ -103,14 +121,14 @@ class Monitor:
             raise TypeError(
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
-        self._selection = Selection(model, parameters, self._on_gradient, self._on_reduction)
+        self._selection = Selection(model, parameters, self._on_gradient, self._on_unit)
         self._model, self._variance = unwrapped(model), bool(variance)
         self._scaler, self._distributed, self._is_fused = scaler, distributed, bool(fused)
         self._hooks = ExitStack()
         self._hooked: dict[tuple[int, Method], nn.Module] = {}
         self._closed = self._is_shared_out = self._ranks_agree = False
         self._steps = self._pauses = self.overflowed = 0
-        self._signal = self._noise = 0.0
+        self._window, self._numbers = Window(), itertools.count()
         self.routes: dict[str, str] = {}
         self._told_of_loops: set[str] = set()
         self._told_of_discard = False
@@ -125,7 +143,9 @@ class Monitor:
         if not is_measured:
             return
         is_mean = self._is_mean and not self._is_shared_out
-        self._passes = Passes(self._variance, is_mean, self._scaler)
+        kind = BatchPass if self._by_batches else Pass
+        scales = Scales(self._optimizer, self._power, self._selection) if self._optimizer else None
+        self._passes = Passes(kind, self._variance, is_mean, self._scaler, scales)
         for module in self._model.modules():
             if isinstance(module, nn.EmbeddingBag):
                 self._hook(module, self._after_bags)
@@ -175,6 +195,9 @@ class Monitor:
             )
         if not parameters or self._objection:
             return self._mark(result, None)
+        if self._by_batches:
+            count = self._samples.count(arguments, keywords, result)
+            return self._mark(result, None, Batch(next(self._numbers), count, parameters))
         count, anchors = self._samples.find(self._model, arguments, keywords, result)
         if count:
             has_history = any(data_of(each).grad_fn for each in tensors_in([arguments, keywords]))
@@ -182,24 +205,30 @@ class Monitor:
         else:
             self._mark(result, None)
 
-    def _mark(self, result: Any, objection: str | None) -> None:
-        """Tells the passes through a call without a trace to refuse it, or else to leave it out."""
+    def _mark(self, result: Any, objection: str | None, batch: Batch | None = None) -> None:
+        """Tells the passes through a call without a trace to refuse it, to count it as a batch, or
+        else to leave it out."""
 
         @uncompiled
         def tell(_: Any) -> None:
             if running := self._current():
                 running.objection = running.objection or objection
                 running.is_excused = True
+                if batch and batch.samples and isinstance(running, BatchPass):
+                    running.calls.append(batch)
 
         for output in tensors_in(result):
             if node := data_of(output).grad_fn:
                 node.register_prehook(tell)
 
     @uncompiled
-    def _on_reduction(self, unit: Any) -> None:
+    def _on_unit(self, unit: Any, is_over: bool) -> None:
         layouts = {n: each for n, each in self._selection.layouts.items() if each.unit is unit}
         if self._passes and layouts and (running := self._current()):
-            self._passes.scatter(running, layouts)
+            if is_over:
+                self._passes.scatter(running, layouts)
+            elif self._passes.scales:
+                self._passes.scales.gather(layouts)
 
     @uncompiled
     def _on_gradient(self, name: str, parameter: Tensor, gradient: Tensor | None) -> None:
@@ -233,7 +262,8 @@ class Monitor:
         """Ends a step; call it after its backward passes.
 
         `loss_scale` is any further factor on the loss, such as 1 / K with K accumulated batches.
-        Returns None on a step that `every` skips, or whose gradients are not finite.
+        Returns None on a step that `every` skips, whose gradients are not finite, or that comes
+        before the optimizer has a second moment.
         """
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.step)(loss_scale)  # type: ignore[no-any-return,no-untyped-call]
@@ -256,23 +286,24 @@ class Monitor:
             self._ranks_agree = True
         if passes.objection:
             tally.refused |= dict.fromkeys(layouts, passes.objection)
+        usual = "batch" if self._by_batches else "factors"
         self.routes = {
-            name: "loop" if name in tally.loops else "fused" if name in tally.fused else "factors"
+            name: "loop" if name in tally.loops else "fused" if name in tally.fused else usual
             for name in tally.parameters
             if name not in tally.refused
         }
         with torch.no_grad():
             scale = passes.scale(next(iter(tally.parameters.values())).device) * float(loss_scale)
-            report = tally.report(scale, group, self._is_shared_out, layouts)
+            report = tally.report(scale, group, self._is_shared_out, layouts, self._by_batches)
         if report is None:
-            self.overflowed += 1
+            self.overflowed += not tally.is_early
             return None
-        self._signal = _DECAY * self._signal + report.snr.signal
-        self._noise = _DECAY * self._noise + report.snr.noise
+        self._window.add(report.snr, self._decay)
 
         loops = {name: op for name, op in tally.loops.items() if name not in self._told_of_loops}
         self._told_of_loops.update(loops)
-        warn_of_loops(loops, len(report.squared_norms), stacklevel=2)
+        if report.squared_norms is not None:
+            warn_of_loops(loops, len(report.squared_norms), stacklevel=2)
         if not self._told_of_discard and any(passes.discarded):
             self._told_of_discard = True
             warnings.warn(
@@ -284,27 +315,33 @@ class Monitor:
 
     @property
     def noise_scale(self) -> float:
-        """Noise / signal, each smoothed over about 20 measured steps. NaN before the first."""
-        if self._signal > 0:
-            return self._noise / self._signal
-        return math.inf if self._noise else math.nan
+        """Noise / signal, each averaged over the `window`. NaN before the first measured step."""
+        return self._window.noise_scale
+
+    def noise_scale_interval(self, level: float = 0.95) -> tuple[float, float]:
+        """For `noise_scale`. Its top is inf until the signal is resolved."""
+        return self._window.interval(level)
+
+    def __str__(self) -> str:
+        return self._window.describe()
 
     def state_dict(self) -> dict[str, int | float]:
         """Plain numbers, to be saved between steps."""
         counts = {"version": STATE_VERSION, "steps": self._steps, "overflowed": self.overflowed}
-        return {**counts, "signal": self._signal, "noise": self._noise}
+        return {**counts, **self._window.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION or not set(self.state_dict()) <= set(state):
+        try:
+            if state["version"] not in range(1, STATE_VERSION + 1):
+                raise KeyError("version")
+            counts = [whole_number(state[name], name, 0) for name in ("steps", "overflowed")]
+            window = Window.from_state(state)
+        except KeyError:
             raise ValueError(
-                f"state is not a whole Monitor.state_dict() of version {STATE_VERSION}; "
+                f"state is not a whole Monitor.state_dict() of version {STATE_VERSION} or earlier; "
                 "if it is a later one, upgrade gradvar"
-            )
-        counts = [whole_number(state[name], name, 0) for name in ("steps", "overflowed")]
-        signal, noise = float(state["signal"]), float(state["noise"])
-        if not math.isfinite(signal + noise) or noise < 0:
-            raise ValueError("state is damaged: its signal and noise must be finite")
-        (self._steps, self.overflowed), self._signal, self._noise = counts, signal, noise
+            ) from None
+        (self._steps, self.overflowed), self._window = counts, window
         self._begin_step()
 
     def close(self) -> None:

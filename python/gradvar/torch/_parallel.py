@@ -1,6 +1,7 @@
 """Models that are spread over ranks: `fully_shard`, and the kinds that are refused."""
 
 import collections
+import functools
 import inspect
 import math
 import sys
@@ -34,14 +35,15 @@ class Layout:
 
     Attributes:
         unit: the parameters that are gathered and reduced together with it.
+        sharded: the DTensor that the optimizer holds.
         gathered: what stands in for it in the autograd graph, once its unit has run.
     """
 
     def __init__(self, managed: Any, unit: Any) -> None:
-        self.unit, self._sharded = unit, managed.sharded_param
+        self.unit, self.sharded = unit, managed.sharded_param
         self.gathered: Tensor | None = getattr(managed, "_unsharded_param", None)
         self.is_tensor_parallel: bool = managed.is_dtensor
-        self._mesh, self._placements = self._sharded.device_mesh, self._sharded.placements
+        self._mesh, self._placements = self.sharded.device_mesh, self.sharded.placements
 
     @property
     def groups(self) -> list[Any]:
@@ -57,13 +59,13 @@ class Layout:
     @property
     def whole(self) -> Tensor:
         """Zeros that are like the parameter and take no memory, on the device that computes."""
-        zero = torch.zeros((), dtype=self._sharded.dtype, device=self.unit.device)
-        return zero.expand(self._sharded.shape)
+        zero = torch.zeros((), dtype=self.sharded.dtype, device=self.unit.device)
+        return zero.expand(self.sharded.shape)
 
     @property
     def local(self) -> Tensor:
         """The same for this rank's shard."""
-        return self.whole.new_zeros(()).expand(self._sharded.to_local().shape)
+        return self.whole.new_zeros(()).expand(self.sharded.to_local().shape)
 
     def spans(self, group: Any) -> bool:
         merged = [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
@@ -73,8 +75,8 @@ class Layout:
         from torch.distributed.tensor import DTensor
 
         shape, strides = (
-            self._sharded.shape,
-            torch.empty(self._sharded.shape, device="meta").stride(),
+            self.sharded.shape,
+            torch.empty(self.sharded.shape, device="meta").stride(),
         )
         return DTensor.from_local(tensor, self._mesh, placements, shape=shape, stride=strides)
 
@@ -110,19 +112,21 @@ def layouts_in(model: nn.Module) -> dict[int, Layout]:
     }
 
 
-def before_reduction(unit: Any, hook: Callable[[Any], None]) -> RemovableHandle:
-    """When a unit's backward is over. All ranks come there in one order, whatever their graphs."""
+def around_backward(unit: Any, hook: Callable[[Any, bool], None]) -> RemovableHandle:
+    """Calls hook(unit, is_over) as a unit's backward starts, and again before its reduction. All
+    ranks come there in one order, whatever their graphs."""
+
+    def through(original: Callable[..., None], is_over: bool, *arguments: Any) -> None:
+        # With neither, ranks may take different numbers of passes without waiting.
+        if unit.reduce_grads or unit.reshard_after_backward:
+            for each in list(unit._gradvar_hooks.values()):
+                each(unit, is_over)
+        original(*arguments)
+
     if "_gradvar_hooks" not in vars(unit):
-        unit._gradvar_hooks, original = collections.OrderedDict(), unit.post_backward
-
-        def post_backward(*arguments: Any) -> None:
-            # With neither, ranks may take different numbers of passes without waiting.
-            if unit.reduce_grads or unit.reshard_after_backward:
-                for each in list(unit._gradvar_hooks.values()):
-                    each(unit)
-            original(*arguments)
-
-        unit.post_backward = post_backward
+        unit._gradvar_hooks = collections.OrderedDict()
+        unit.pre_backward = functools.partial(through, unit.pre_backward, False)
+        unit.post_backward = functools.partial(through, unit.post_backward, True)
     handle = RemovableHandle(unit._gradvar_hooks)
     unit._gradvar_hooks[handle.id] = hook
     return handle

@@ -1,5 +1,6 @@
 """The backward passes of one step: which of them count, and what each brings."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -19,6 +20,7 @@ from gradvar.torch._capture import (
     uncompiled,
 )
 from gradvar.torch._measure import Fused, fuse
+from gradvar.torch._optimizer import Scales
 from gradvar.torch._parallel import Layout
 from gradvar.torch._tally import Tally
 
@@ -56,8 +58,9 @@ class Pass(Backward):
         arrived: the parameters that it has reached.
     """
 
-    def __init__(self, variance: bool, is_mean: bool) -> None:
+    def __init__(self, variance: bool, is_mean: bool, scales: Scales | None) -> None:
         super().__init__()
+        self._scales = scales
         self.number = torch._C._current_graph_task_id()
         self.tally, self._variance, self._is_mean = Tally(variance), variance, is_mean
         # This guess stands only if no parameter is reached.
@@ -72,8 +75,20 @@ class Pass(Backward):
     def is_ignored(self) -> bool:
         return self.is_excused and not self.traces and not self.objection
 
-    def fuse(self, gradients: PerSampleGradients) -> tuple[Tensor, Fused]:
-        return fuse(gradients, len(gradients) if self._is_mean else 1, self._variance)
+    def is_continued(self) -> bool:
+        """Whether the pass that is starting is a part of this one, though no trace has said so."""
+        return False
+
+    def _scale_of(self, name: str) -> Tensor | None:
+        scale = self._scales.of(name) if self._scales else None
+        self.tally.is_early |= self._scales is not None and scale is None
+        return scale
+
+    def fuse(self, name: str, gradients: PerSampleGradients) -> tuple[Tensor, Fused]:
+        scale = None
+        with contextlib.suppress(Unsupported):  # it is refused when its gradient arrives
+            scale = self._scale_of(name)
+        return fuse(gradients, len(gradients) if self._is_mean else 1, self._variance, scale)
 
     def receive(self, name: str, parameter: Tensor, gradient: Tensor) -> None:
         if torch.is_grad_enabled():  # under create_graph
@@ -82,6 +97,9 @@ class Pass(Backward):
         if not self.arrived:
             self.accumulates = _is_accumulated()
         is_again, self.arrived[name] = name in self.arrived, parameter
+        self._take_in(name, parameter, gradient, is_again)
+
+    def _take_in(self, name: str, parameter: Tensor, gradient: Tensor, is_again: bool) -> None:
         if name in self._held:
             self._held[name] = self._held[name].to_dense() + gradient
         elif self.is_ignored:
@@ -107,7 +125,8 @@ class Pass(Backward):
                 raise Unsupported(CALLED_TWICE)
             if shared.parts:
                 self._fed = trace
-            self.tally.add(trace, name, shared, gradient, trace.samples if self._is_mean else 1)
+            factor, scale = trace.samples if self._is_mean else 1, self._scale_of(name)
+            self.tally.add(trace, name, shared, gradient, factor, scale)
         except Exception as error:
             self.tally.refused[name] = reason_for(error)
 
@@ -129,7 +148,10 @@ class Passes:
         discarded: each is true if zero_grad() threw away a pass that was counted.
     """
 
-    def __init__(self, variance: bool, is_mean: bool, scaler: Any) -> None:
+    def __init__(
+        self, kind: type[Pass], variance: bool, is_mean: bool, scaler: Any, scales: Scales | None
+    ) -> None:
+        self._kind, self.scales = kind, scales
         self._variance, self.is_mean, self._scaler = variance, is_mean, scaler
         # Autograd owns each pass through its last callback, and so lets go of one that fails.
         self._running: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
@@ -163,11 +185,12 @@ class Passes:
             self._running[task] = outer
         running = self._running.get(task)
         if running is None:
-            new = Pass(self._variance, self.is_mean)
+            new = self._kind(self._variance, self.is_mean, self.scales)
+            others = [p for p in self._running.values() if isinstance(p, Pass) and not p.is_over]
             # A reentrant checkpoint in a call that is left out runs a pass inside that call's.
-            others = (each for each in self._running.values() if isinstance(each, Pass))
-            new.is_excused = any(each.is_ignored and not each.is_over for each in others)
-            running = self._running.setdefault(task, new)  # each device's hooks have a thread
+            new.is_excused = any(each.is_ignored for each in others)
+            own = others[-1] if others and others[-1].is_continued() else new
+            running = self._running.setdefault(task, own)  # each device's hooks have a thread
             if running is new:
                 end = functools.partial(self._end, new, self._was_cleared())
                 torch.autograd.Variable._execution_engine.queue_callback(end)
@@ -179,6 +202,8 @@ class Passes:
         with torch.no_grad():
             self._is_sharded = True
             running.count_held(layouts)
+            if self.scales:
+                self.scales.release(layouts)
             is_counted = running.accumulates and not running.is_over
             if is_counted:
                 self._half_scattered.add(running.number)

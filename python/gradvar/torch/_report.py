@@ -68,11 +68,12 @@ class Report:
     Attributes:
         snr: over all monitored parameters, and all ranks.
         squared_norms: of this rank's samples, in the order of their backward passes; float64.
+            None with unit="batch".
         parameters: by name.
     """
 
     snr: SignalToNoise
-    squared_norms: Tensor = field(repr=False)
+    squared_norms: Tensor | None = field(repr=False)
     parameters: dict[str, ParameterReport] = field(repr=False)
 
     def to_dict(self, prefix: str = "") -> dict[str, float]:

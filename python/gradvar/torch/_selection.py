@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gradvar.torch._functional import _trainable
-from gradvar.torch._parallel import Layout, before_reduction, layouts_in
+from gradvar.torch._parallel import Layout, around_backward, layouts_in
 
 
 class Selection:
-    """Each calls `on_gradient` with its gradient, and each unit of sharded ones `on_reduction`.
+    """Each calls `on_gradient` with its gradient, and each unit of sharded ones `on_unit`.
 
     Attributes:
         latest: the parameters that were chosen when there last were any.
@@ -24,7 +24,7 @@ class Selection:
         model: nn.Module,
         wanted: Iterable[str] | Callable[[str], bool] | None,
         on_gradient: Callable[[str, Tensor, Any], None],
-        on_reduction: Callable[[Any], None],
+        on_unit: Callable[[Any, bool], None],
     ) -> None:
         trainable = _trainable(model)
         self._is_wanted: Callable[[str], bool] = lambda _: True
@@ -42,7 +42,7 @@ class Selection:
         if not self.latest:
             raise ValueError("parameters selects nothing; give names from model.named_parameters()")
         self.layouts: dict[str, Layout] = {}
-        self._model, self._on_gradient, self._on_reduction = model, on_gradient, on_reduction
+        self._model, self._on_gradient, self._on_unit = model, on_gradient, on_unit
         self._units: dict[Any, RemovableHandle] = {}
         self._handles: dict[tuple[str, int], RemovableHandle] = {}
 
@@ -59,7 +59,7 @@ class Selection:
                 if layout := managed.get(id(parameter)):
                     layouts[name], unit = layout, layout.unit
                     if unit not in self._units:
-                        self._units[unit] = before_reduction(unit, self._on_reduction)
+                        self._units[unit] = around_backward(unit, self._on_unit)
                     if layout.gathered is not None and layout.gathered.requires_grad:
                         parameter = layout.gathered
                 chosen[name] = parameter

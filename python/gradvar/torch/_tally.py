@@ -6,14 +6,14 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradvar._backend import Array, Term, _native, describe
-from gradvar._core import ARRAY, snr_from_totals
+from gradvar._core import ARRAY, SignalToNoise, snr_from_totals
 from gradvar.torch._capture import MOST_AXES, Built, Shared, Trace, Unsupported
 from gradvar.torch._measure import (
     add_norms,
@@ -23,8 +23,9 @@ from gradvar.torch._measure import (
     moments_later,
     moments_of,
     put_squared_norm,
+    with_scale,
 )
-from gradvar.torch._messages import UNSEEN, Refusal
+from gradvar.torch._messages import BY_BATCHES, UNSEEN, Refusal
 from gradvar.torch._parallel import Layout
 from gradvar.torch._report import ParameterReport, Report, Unfinished
 from gradvar.torch._running import Running
@@ -34,11 +35,30 @@ _FEW_ENTRIES = 4096
 _LARGEST_SNR_WITHOUT_VARIANCES = 1e4
 # With variances, the noise is a difference of totals only where those are within this factor of it.
 _MOST_CANCELLATION = 4
+# (sum of |g|^2)^2 / sum of |g|^4 counts the samples that carry the norms: a third or more of
+# Gaussian ones.
+_LEAST_CARRYING_SHARE, _ENOUGH_CARRIERS = 0.2, 1000
 
+_TOO_FEW_SAMPLES = (
+    "an SNR needs at least 2 samples, and this step had {}; call step() after backward(), with a "
+    "larger or an accumulated batch, or with samples= if a row holds several"
+)
+_TOO_FEW_BATCHES = (
+    'unit="batch" needs at least 2 backward passes per step, over all ranks, and this step had {}; '
+    "split the batch, and call backward() on each part"
+)
 _PASSED_TWICE = (
     "two backward passes went through one call of the model, so each holds only a part of a "
     "sample's gradient; add the losses up, and call the model once per backward()"
 )
+
+
+class Batch(NamedTuple):
+    """A call of the model whose samples are not told apart."""
+
+    number: int
+    samples: int
+    parameters: Mapping[str, Tensor]
 
 
 @dataclass
@@ -46,8 +66,10 @@ class _Call:
     """One call's squared norms, and the rows that are filled.
 
     `table` has a row for each parameter: the samples' squared norms, and then that of their sum.
+    A `Batch` has one column for all its samples: their number times the squared norm of their mean.
     """
 
+    samples: int
     rows: dict[str, int]
     table: Tensor
     array: Array
@@ -62,10 +84,11 @@ class Tally:
         refused: the reason, for each parameter that has no per-sample gradients.
         fused: those whose gradient has come from the fused product.
         loops: the operation that ran once per sample, for each parameter that needed one.
+        is_early: whether a gradient came before the optimizer had a second moment for it.
     """
 
     def __init__(self, variance: bool) -> None:
-        self._variance = variance
+        self._variance, self.is_early = variance, False
         self.parameters: dict[str, Tensor] = {}
         self.refused: dict[str, str] = {}
         self.fused: set[str] = set()
@@ -74,23 +97,34 @@ class Tally:
         self._shards: dict[str, Running] = defaultdict(Running)  # of all ranks' samples
         self._calls: dict[int, _Call] = {}
 
-    def include(self, trace: Trace) -> _Call:
+    def include(self, trace: Trace | Batch) -> _Call:
         """Counts a call's samples. Their gradients are zero until some are added."""
         if trace.number not in self._calls:
             self.parameters |= trace.parameters
             rows = {name: row for row, name in enumerate(trace.parameters)}
             device = next(iter(self.parameters.values())).device
-            table = torch.zeros(len(rows), trace.samples + 1, dtype=torch.float64, device=device)
-            self._calls[trace.number] = _Call(rows, table, describe(table, "a parameter"))
+            columns = 1 if isinstance(trace, Batch) else trace.samples
+            table = torch.zeros(len(rows), columns + 1, dtype=torch.float64, device=device)
+            array = describe(table, "a parameter")
+            self._calls[trace.number] = _Call(trace.samples, rows, table, array)
         return self._calls[trace.number]
 
-    def add(self, trace: Trace, name: str, shared: Shared, arrived: Tensor, factor: float) -> None:
-        """Once per parameter. `arrived` is the sum over samples, and both still lack `factor`."""
+    def add(
+        self,
+        trace: Trace,
+        name: str,
+        shared: Shared,
+        arrived: Tensor,
+        factor: float,
+        scale: Tensor | None,
+    ) -> None:
+        """Once per parameter. `arrived` is the sum over samples, and both lack the last two."""
         running = self._running[name]
         running.flags += shared.flags
         if not shared.parts:
             return
         call, blocks, samples = self.include(trace), shared.blocks(), trace.samples
+        blocks = blocks if scale is None else with_scale(blocks, scale)
         first, row = blocks[0][1], call.rows[name]
         if not arrived.get_device() == first._source.tensor.gpu == call.array.tensor.gpu:
             raise Unsupported(
@@ -99,7 +133,7 @@ class Tally:
         norms = call.array.tensor.part(row * (samples + 1), (samples,))
         only = shared.parts[0] if len(shared.parts) == 1 else None
         built = only if isinstance(only, Built) else None
-        is_put_off = self._variance and built is not None and can_wait(built)
+        is_put_off = self._variance and built is not None and scale is None and can_wait(built)
         if built and built.statistics:
             running.moments = built.statistics.moments
             _native.materialize(first._device(), [Term(ARRAY, None, built.statistics.norms)], norms)
@@ -111,6 +145,10 @@ class Tally:
 
         is_few = arrived.numel() <= _FEW_ENTRIES
         is_blurred = (self._variance or is_few) and is_coarse(first, arrived)
+        if is_blurred and not self._variance:
+            arrived = shared.built().sum()
+        if scale is not None:
+            arrived = arrived.to_dense() * scale
         if not is_blurred and not arrived.is_sparse and arrived.ndim < MOST_AXES:
             # Now, while it is in the cache. Most steps have no further pass.
             put_squared_norm(describe(arrived, name), norms.part(samples, ()))
@@ -118,8 +156,6 @@ class Tally:
         # Last, because asking for the address of a tensor that has been `kept` would copy it.
         if built and is_put_off:
             running.put_off = moments_later(built, factor, arrived)
-        elif not self._variance and is_blurred:
-            running.total = (first if first.shape[1:] == arrived.shape else shared.built()).sum()
         elif not self._variance:
             running.total = kept(arrived)
         running.count, running.factor = trace.samples, factor
@@ -127,11 +163,30 @@ class Tally:
         if shared.looped:
             self.loops[name] = shared.looped
 
+    def add_batch(
+        self, batch: Batch, gradients: Mapping[str, tuple[Tensor, Tensor]], factor: float
+    ) -> None:
+        """Takes over the sums over its samples, each with its squared norm. They lack `factor`."""
+        call, count = self.include(batch), batch.samples
+        if norms := [norm.to(call.table.device) for _, norm in gradients.values()]:
+            rows = [call.rows[name] for name in gradients]
+            call.table[rows, 0] = torch.stack(norms) * (factor**2 / count)
+        for name, (total, _) in gradients.items():
+            self._running[name] = running = Running(count, total, factor)
+            if self._variance:
+                running.moments = total.new_zeros(
+                    (2, *total.shape), dtype=torch.float64, layout=torch.strided
+                )
+                running.moments[0].add_(total.to_dense(), alpha=factor / count)
+                running.total = None
+            call.filled.add(name)
+
     def merge(self, later: "Tally") -> None:
         """Takes over its arrays."""
         self.parameters |= later.parameters
         self.refused |= later.refused
         self.fused |= later.fused
+        self.is_early |= later.is_early
         self.loops |= later.loops
         for number, call in later._calls.items():
             if (own := self._calls.setdefault(number, call)) is not call:
@@ -204,23 +259,33 @@ class Tally:
         return not running.is_in_table or (self._variance and not is_whole)
 
     def report(
-        self, scale: Tensor | float, group: Any, is_shared_out: bool, layouts: Mapping[str, Layout]
+        self,
+        scale: Tensor | float,
+        group: Any,
+        is_shared_out: bool,
+        layouts: Mapping[str, Layout],
+        by_batches: bool,
     ) -> Report | None:
-        """None if a gradient is not finite. `scale` is the factor to be taken out of the loss,
-        which with `is_shared_out` has also been divided by the number of samples."""
+        """None if it is early on any rank, or a gradient is not finite. `scale` is the factor to be
+        taken out of the loss, which with `is_shared_out` has also been divided by the number of
+        samples."""
         names, refused = list(self.parameters), self.refused
         device, size = self.parameters[names[0]].device, len(names)
         norms, squared_sums = self._tables(device)
-        samples = norms.shape[1]
+        samples, whole_norms = sum(call.samples for call in self._calls.values()), norms.sum(dim=0)
         # All is filled on the device: a copy to it would wait.
-        counts = torch.zeros(1 + size, dtype=torch.float64, device=device)
-        counts[0] = samples
-        for row, name in enumerate(names, 1):
+        counts = torch.zeros(3 + size, dtype=torch.float64, device=device)
+        counts[0], counts[1] = samples, norms.shape[1]
+        if self.is_early:
+            counts[2] = 1
+        for row, name in enumerate(names, 3):
             if name in refused or self._running[name].flags:
                 counts[row] = name in refused or sum(
                     f.to(device) for f in self._running[name].flags
                 )
-        shared = torch.cat([counts, norms.sum(dim=1)])
+        shared = torch.cat(
+            [counts, norms.sum(dim=1), torch.vstack([norms, whole_norms]).square_().sum(dim=1)]
+        )
         if group is not None:
             dist.all_reduce(shared, group=group)
         overall = shared[0] if group is not None else max(samples, 1)
@@ -235,25 +300,33 @@ class Tally:
         values = torch.cat(columns).tolist()  # the one wait
 
         stream = iter(values)
-        count = int(next(stream))
-        failed, energies, sums = (list(itertools.islice(stream, size)) for _ in range(3))
+        count, units, self.is_early = int(next(stream)), int(next(stream)), bool(next(stream))
+        failed, energies, squares, sums = (
+            [*itertools.islice(stream, n)] for n in (size, size, size + 1, size)
+        )
         totals = {n: (next(stream), next(stream) if self._variance else None) for n in totalled}
         unscale = (count if is_shared_out else 1) / float(next(stream, scale))
+        way_out = "" if by_batches else BY_BATCHES
         if refused:
-            raise Refusal(refused)
-        if not all(map(math.isfinite, values)):
+            raise Refusal(refused, way_out)
+        if self.is_early or not all(map(math.isfinite, values)):
             return None
         if short := [name for name, fault in zip(names, failed, strict=True) if fault]:
-            raise Refusal(dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")))
-        if count < 2:
-            raise ValueError(
-                f"an SNR needs at least 2 samples, and this step had {count}; "
-                "call step() after backward(), with a larger or an accumulated batch, or with "
-                "samples= if a row holds several"
+            raise Refusal(
+                dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")), way_out
             )
+        if units < 2:
+            raise ValueError((_TOO_FEW_BATCHES if by_batches else _TOO_FEW_SAMPLES).format(units))
+
+        def snr_of(mean: float, spread: float, energy: float, square: float) -> SignalToNoise:
+            carriers = energy * energy / square if square else math.inf
+            is_heavy = carriers < min(_LEAST_CARRYING_SHARE * units, _ENOUGH_CARRIERS)
+            return snr_from_totals(count, units, mean, spread, is_heavy)
 
         parameters, means, spreads = {}, 0.0, 0.0
-        for name, energy, squared_sum in zip(names, energies, sums, strict=True):
+        for name, energy, square, squared_sum in zip(
+            names, energies, squares[:-1], sums, strict=True
+        ):
             running = self._running[name]
             mean, spread = totals.get(name, (squared_sum * (running.factor / count) ** 2, None))
             if spread is None:
@@ -263,14 +336,14 @@ class Tally:
             mean, spread = mean * unscale**2, spread * unscale**2
             means, spreads = means + mean, spreads + spread
             finish = layouts[name].like_the_parameter if name in layouts else None
-            moments = Unfinished(running.finished, [unscale, unscale**2 / (count - 1)], finish)
+            moments = Unfinished(running.finished, [unscale, unscale**2 / (units - 1)], finish)
             parameters[name] = ParameterReport(
-                snr_from_totals(count, mean, spread), moments if self._variance else None
+                snr_of(mean, spread, energy, square), moments if self._variance else None
             )
-        whole = snr_from_totals(count, means, spreads)
-        if not self._variance and whole.plugin > _LARGEST_SNR_WITHOUT_VARIANCES:
+        whole = snr_of(means, spreads, sum(energies), squares[-1])
+        if not self._variance and whole.plugin * count / units > _LARGEST_SNR_WITHOUT_VARIANCES:
             message = (
                 "the gradients are so alike that rounding blurs their noise; use variance=True"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return Report(whole, norms.sum(dim=0) * unscale**2, parameters)
+        return Report(whole, None if by_batches else whole_norms * unscale**2, parameters)

@@ -102,15 +102,22 @@ class Samples:
     def forget(self) -> None:
         self._bags = []
 
+    def _first(self, arguments: Any, keywords: Any) -> Any:
+        given = [*tensors_in([arguments, keywords], False)] or tensors_in([arguments, keywords])
+        return next(
+            (t for t in given if isinstance(t, PackedSequence) or t.ndim > self._batch_axis), None
+        )
+
+    def count(self, arguments: Any, keywords: Any, result: Any) -> int:
+        first = self._first(arguments, keywords)
+        return self._count(first, _outputs_of(result), arguments, keywords)[0]
+
     def find(
         self, model: torch.nn.Module, arguments: Any, keywords: Any, result: Any
     ) -> tuple[int, list[Anchor]]:
         """The number of samples, and the outputs in which they can be told apart."""
         outputs = _distinct(result)
-        given = [*tensors_in([arguments, keywords], False)] or tensors_in([arguments, keywords])
-        first = next(
-            (t for t in given if isinstance(t, PackedSequence) or t.ndim > self._batch_axis), None
-        )
+        first = self._first(arguments, keywords)
         count, ids = self._count(first, [data_of(each) for each in outputs], arguments, keywords)
         anchors, by_axis = [], {}
         for place, output in enumerate(outputs):

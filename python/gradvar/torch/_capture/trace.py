@@ -22,6 +22,7 @@ from gradvar.torch._capture.parts import Shared
 _numbers = itertools.count()
 _AS_IT_IS = contextlib.nullcontext()
 
+COMPLEX = "gradvar measures real parameters only; store it as two real ones"
 CALLED_TWICE = (
     "one backward() covers several calls of the model, which may or may not hold the same samples; "
     "join them into one call, or call backward() after each"
@@ -52,7 +53,7 @@ class Backward:
         if len(fed) > 1:
             raise Unsupported(CALLED_TWICE)
         if parameter.is_complex():
-            raise Unsupported("gradvar measures real parameters only; store it as two real ones")
+            raise Unsupported(COMPLEX)
         trace, deliveries = next(iter(fed.items()), (next(iter(self.traces)), []))
         shared = flow.gathered(arrived, deliveries, trace.samples)
         return trace, shared.of_parameter()
@@ -61,7 +62,7 @@ class Backward:
         """What uses up a parameter's per-sample gradients and their sum before that has arrived."""
         return None
 
-    def fuse(self, gradients: PerSampleGradients) -> tuple[Tensor, Any]:
+    def fuse(self, name: str, gradients: PerSampleGradients) -> tuple[Tensor, Any]:
         """Their sum, and their statistics. Only a trace that is `fused` asks for them."""
         raise NotImplementedError
 
@@ -159,7 +160,8 @@ class Trace:
         elif self._is_fused and vertex.operation in fusing.LAYERS:
             source = vertex.sources[fusing.LAYERS[vertex.operation][0]]
             if source and source[0].weight:
-                node.register_prehook(functools.partial(self._stand_in, vertex))
+                name = self._names[id(source[0].weight.uses)]
+                node.register_prehook(functools.partial(self._stand_in, vertex, name))
         node.register_hook(functools.partial(self._after, vertex))
 
     def _drop_plan(self, vertex: Vertex) -> None:
@@ -247,6 +249,12 @@ class Trace:
             outcomes.update(dict.fromkeys(sources, reason_for(error)) | outcomes)
 
     @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        """By the count of uses, which a parameter shares with its casts and transposes."""
+        weights = ((name, self.leaves[id(p)].weight) for name, p in self.parameters.items())
+        return {id(weight.uses): name for name, weight in weights if weight}
+
+    @functools.cached_property
     def _sole_uses(self) -> dict[Vertex, str]:
         """The parameters that one operation takes, by their vertices."""
         named = ((name, p, self.leaves[id(p)]) for name, p in self.parameters.items())
@@ -258,14 +266,15 @@ class Trace:
         }
 
     @nodes.uncompiled
-    def _stand_in(self, vertex: Vertex, arriving: Gradients) -> None:
+    def _stand_in(self, vertex: Vertex, name: str, arriving: Gradients) -> None:
         backward, gradient = self._current(None), arriving[0]
         if backward is None or gradient is None or torch.is_grad_enabled():
             return
         # What fails here is tried again after the node has run, and is reported from there.
         with contextlib.suppress(Exception):
             deliveries = backward.inbox.get(vertex, [])
-            if mode := fusing.stand_in(vertex, gradient, deliveries, self.samples, backward.fuse):
+            fuse = functools.partial(backward.fuse, name)
+            if mode := fusing.stand_in(vertex, gradient, deliveries, self.samples, fuse):
                 mode.start()
                 backward.stand_ins[vertex] = mode
 
