@@ -27,8 +27,8 @@ def _training(case: Case, passes: int, options: dict[str, Any] | None = None) ->
 
     def step(inputs: Any, targets: Any) -> None:
         optimizer.zero_grad()
-        for _ in range(passes):
-            case.loss(model, inputs, targets).backward()
+        for shift in range(passes):  # equal batches would have no noise
+            case.loss(model, inputs, targets.roll(shift, 0)).backward()
         if monitor:
             monitor.step()
         optimizer.step()

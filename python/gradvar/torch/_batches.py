@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradvar.torch._capture import COMPLEX, Unsupported, reason_for
-from gradvar.torch._measure import kept, squared_norm
+from gradvar.torch._measure import LEAST_LAZY_ENTRIES, kept, squared_norm
 from gradvar.torch._optimizer import Scales
 from gradvar.torch._passes import Pass
 from gradvar.torch._tally import Batch
@@ -49,7 +49,9 @@ class BatchPass(Pass):
                 gradient = self._held[name].to_dense() + gradient
             elif is_again:
                 raise Unsupported(_TOO_LATE)
-            self._norms[name] = squared_norm(gradient)  # now, while it is in the cache
+            # A large one is in the cache now. Small ones are quicker in one loop, on warm code.
+            if gradient.numel() >= LEAST_LAZY_ENTRIES:
+                self._norms[name] = squared_norm(gradient)
             self._held[name] = kept(gradient)
         except Exception as error:
             self.tally.refused[name] = reason_for(error)
@@ -59,8 +61,12 @@ class BatchPass(Pass):
         self._batch = self._batch or max(self.calls, key=lambda call: call.samples, default=None)
         return self._batch
 
+    def _with_norm(self, name: str) -> tuple[Tensor, Tensor]:
+        gradient = self._held.pop(name)
+        return gradient, self._norms.pop(name) if name in self._norms else squared_norm(gradient)
+
     def count_held(self, names: Iterable[str]) -> None:
-        held = {n: (self._held.pop(n), self._norms.pop(n)) for n in [*names] if n in self._held}
+        held = {name: self._with_norm(name) for name in [*names] if name in self._held}
         if self.objection or (batch := self._counted()) is None:
             self.tally.refused |= (
                 {} if self.is_ignored else dict.fromkeys(held, self.objection or _NO_CALL)

@@ -12,10 +12,10 @@ from gradvar import per_sample
 from gradvar._backend import Array, Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import Built
+from gradvar.torch._capture import MOST_AXES, Built
 
 # Below this a copy is quicker than a promise of one.
-_LEAST_LAZY_ENTRIES = 2**14
+LEAST_LAZY_ENTRIES = 2**14
 
 Blocks = list[tuple[int, PerSampleGradients]]
 
@@ -37,7 +37,8 @@ def squared_norm(tensor: Tensor) -> Tensor:
     if not tensor.numel():
         return tensor.new_zeros((), dtype=torch.float64)
     norm = tensor.new_empty((), dtype=torch.float64)
-    put_squared_norm(describe(tensor.reshape(-1), "a gradient"), describe(norm, "norm").tensor)
+    tensor = tensor if tensor.ndim < MOST_AXES else tensor.reshape(-1)
+    put_squared_norm(describe(tensor, "a gradient"), describe(norm, "norm").tensor)
     return norm
 
 
@@ -47,7 +48,7 @@ def kept(arrived: Tensor) -> Tensor:
     On the CPU the two share their memory until one is written to, which most steps never do. A GPU
     would then copy outside the user's stream, and NumPy's views would be left behind.
     """
-    is_large = type(arrived) is Tensor and arrived.numel() >= _LEAST_LAZY_ENTRIES
+    is_large = type(arrived) is Tensor and arrived.numel() >= LEAST_LAZY_ENTRIES
     if is_large and arrived.is_cpu and not arrived.is_sparse:
         storage = arrived.untyped_storage()
         if storage.resizable() and not storage.is_shared():
