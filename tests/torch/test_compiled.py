@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import FxGraphCache
 from torch.utils.checkpoint import checkpoint
 
 import gradvar
@@ -100,7 +101,14 @@ def test_a_graph_from_the_compilers_cache():
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
-def test_new_lengths_and_batch_sizes(dynamic, graphs):
+def test_new_lengths_and_batch_sizes(dynamic, graphs, monkeypatch):
+    def key_of(module, *arguments, key_of=FxGraphCache.prepare_key):
+        """A later process would read the guards of such a graph wrongly."""
+        is_dynamic = any(isinstance(each, torch.SymInt) for each in arguments[0])
+        assert not (is_dynamic and "gradvar.tap" in module.code)
+        return key_of(module, *arguments)
+
+    monkeypatch.setattr(FxGraphCache, "prepare_key", key_of)
     table, head = nn.Embedding(11, 8), nn.Linear(8, 11, bias=False)
     head.weight = table.weight
     model = perturbed(nn.Sequential(table, nn.Linear(8, 8), nn.LayerNorm(8), head))

@@ -165,12 +165,20 @@ class Program:
         """As Inductor lowers the user's own backward, so that it does the same arithmetic."""
         from torch._dynamo.convert_frame import compile_lock
         from torch._guards import TracingContext, tracing
+        from torch._inductor import config
         from torch._inductor.compile_fx import compile_fx_inner
         from torch._inductor.virtualized import V
 
         visible = [place for place, result in enumerate(self.results) if result is not None]
         module.graph.output_node().meta["user_visible_output_idxs"] = visible
-        with compile_lock, tracing(TracingContext(self._mode)), V.set_fake_mode(self._mode):
+        # Its cache of graphs keeps guards only for lengths that are arguments, as ours are not.
+        caches = ["fx_graph_cache", "fx_graph_remote_cache"] if self._sizes.var_to_range else []
+        with (
+            compile_lock,
+            config.patch(dict.fromkeys(caches, False)),
+            tracing(TracingContext(self._mode)),
+            V.set_fake_mode(self._mode),
+        ):
             return compile_fx_inner(module, self._fakes, is_backward=True)
 
     def run(self, taps: Taps, handlers: Sequence[Handler], arguments: list[Any]) -> list[Any]:
