@@ -25,6 +25,7 @@ SUITES = (
     "monitor",
     "compiled",
     "noise_scale",
+    "inner",
 )
 
 

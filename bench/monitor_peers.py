@@ -32,8 +32,8 @@ def _reduced(gradients: Any) -> Any:
     return norms
 
 
-def vmap(case: Case) -> Step:
-    model = copy.deepcopy(case.model)
+def vmapped(case: Case, model: nn.Module) -> Step:
+    """It gives each parameter's per-sample gradients."""
 
     def loss(values: Any, x: Any, y: Any) -> Any:
         forward = functools.partial(torch.func.functional_call, model, values)
@@ -41,7 +41,12 @@ def vmap(case: Case) -> Step:
 
     values = {name: p.detach() for name, p in model.named_parameters()}
     each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
-    return lambda inputs, targets: _reduced(each(values, inputs, targets).values())
+    return functools.partial(each, values)
+
+
+def vmap(case: Case) -> Step:
+    gradients = vmapped(case, copy.deepcopy(case.model))
+    return lambda inputs, targets: _reduced(gradients(inputs, targets).values())
 
 
 def _in_training_mode(case: Case) -> nn.Module:
@@ -67,35 +72,34 @@ def opacus(case: Case) -> Step:
     return step
 
 
-def ghost_clipping(case: Case) -> Step:
-    """The first of its two backward passes, which gives the norms.
+def ghost_module(case: Case) -> Any:
+    """It takes no tied weights, so it gets them apart, and its norms lack their cross terms.
 
-    It takes no tied weights, so it gets them apart, and its norms lack their cross terms. GPT-2's
-    transposed dense layers become the `Linear` ones for which it has a rule, and T5's table
+    GPT-2's transposed dense layers become the `Linear` ones for which it has a rule, and T5's table
     of position biases is left out.
     """
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+    from opacus.validators import ModuleValidator
 
-    @functools.cache
-    def wrapped() -> Any:
-        from opacus.grad_sample import GradSampleModuleFastGradientClipping
-        from opacus.validators import ModuleValidator
+    model = _in_training_mode(case)
+    for parent in list(model.modules()):
+        for name, part in parent.named_children():
+            if type(part).__name__ == "Conv1D":
+                dense = nn.Linear(*part.weight.shape, device=part.weight.device)
+                dense.weight.data, dense.bias = part.weight.data.T.contiguous(), part.bias
+                setattr(parent, name, dense)
+            elif name in ("relative_attention_bias", "shared"):  # T5 never calls the second
+                part.weight = nn.Parameter(part.weight.detach(), False)
+            elif isinstance(part, nn.Embedding):
+                part.weight = nn.Parameter(part.weight.detach().clone(), part.weight.requires_grad)
+            elif isinstance(part, nn.LSTM):
+                setattr(parent, name, ModuleValidator.fix(part))
+    return GradSampleModuleFastGradientClipping(model, strict=False)
 
-        model = _in_training_mode(case)
-        for parent in list(model.modules()):
-            for name, part in parent.named_children():
-                if type(part).__name__ == "Conv1D":
-                    dense = nn.Linear(*part.weight.shape, device=part.weight.device)
-                    dense.weight.data, dense.bias = part.weight.data.T.contiguous(), part.bias
-                    setattr(parent, name, dense)
-                elif name in ("relative_attention_bias", "shared"):  # T5 never calls the second
-                    part.weight = nn.Parameter(part.weight.detach(), False)
-                elif isinstance(part, nn.Embedding):
-                    part.weight = nn.Parameter(
-                        part.weight.detach().clone(), part.weight.requires_grad
-                    )
-                elif isinstance(part, nn.LSTM):
-                    setattr(parent, name, ModuleValidator.fix(part))
-        return GradSampleModuleFastGradientClipping(model, strict=False)
+
+def ghost_clipping(case: Case) -> Step:
+    """The first of its two backward passes, which gives the norms."""
+    wrapped = functools.cache(lambda: ghost_module(case))
 
     def step(inputs: Any, targets: Any) -> Any:
         try:

@@ -26,6 +26,15 @@ GRADVAR_API gradvar_status gradvar_internal_cpu(const char** isa, int32_t* threa
 // The instruction sets that this processor can run, best first; NULL past the last.
 GRADVAR_API const char* gradvar_internal_supported_isa(int32_t index);
 
+// Copies `count` rows of a tensor into a dense one. The caller has checked their indices.
+GRADVAR_API gradvar_status gradvar_internal_take_rows(const gradvar_tensor* from,
+                                                      const int64_t* rows, int64_t count, void* to,
+                                                      const gradvar_context* context);
+// Replaces each squared norm by min(1, max_norm / norm).
+GRADVAR_API gradvar_status gradvar_internal_clip_weights(double* squared_norms, int64_t count,
+                                                         double max_norm,
+                                                         const gradvar_context* context);
+
 // add_gradients and add_spectrum of ops/parity/steps.h. Python checks their arguments.
 GRADVAR_API gradvar_status gradvar_internal_parity_gradients(const gradvar_parity_problem* problem,
                                                              const uint64_t* points, int64_t count,

@@ -140,6 +140,24 @@ GRADVAR_API gradvar_status gradvar_squared_norms(const gradvar_term* terms, int3
                                                  int32_t accumulate, double* norms,
                                                  const gradvar_context* context);
 
+/* The next two cover a whole model: the first term_counts[0] terms belong to its first parameter,
+ * and so on. Products are formed in `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64. In float32, all
+ * results are NaN if products may have left its range, or all are zero, or an input is not finite;
+ * then call again with float64.
+ *
+ * dots[n] is the inner product of gradient n with a direction. `directions` is in host memory, and
+ * points for each parameter to a dense array of `dtype` on the context's device. */
+GRADVAR_API gradvar_status gradvar_dot(const gradvar_term* terms, const int32_t* term_counts,
+                                       int32_t parameters, const void* const* directions,
+                                       int32_t dtype, double* dots, const gradvar_context* context);
+
+/* gram[n * M + m] is the inner product of gradient n with gradient m of `others`, which has M
+ * samples. If `others` is NULL, that is the same gradients, at half the cost. */
+GRADVAR_API gradvar_status gradvar_gram(const gradvar_term* terms, const int32_t* term_counts,
+                                        const gradvar_term* others, const int32_t* other_counts,
+                                        int32_t parameters, int32_t dtype, double* gram,
+                                        const gradvar_context* context);
+
 /* ---- Moments and signal-to-noise ratio ------------------------------------------------------- */
 
 /* How many doubles gradvar_moments.groups needs. */

@@ -5,6 +5,7 @@
   static const bool name##_registered = register_kernel(#name, (const void*)name);
 
 #include "ops/fwht/cuda.cuh"
+#include "ops/inner/cuda.cuh"
 #include "ops/parity/cuda.cuh"
 #include "ops/per_sample/cuda.cuh"
 #include "ops/targets/cuda.cuh"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/internal.h"
 #include "python/invoke.h"
 
 namespace gradvar::python {
@@ -28,16 +29,27 @@ struct Term {
 
 using Triple = std::array<int64_t, 3>;
 
+void set_rows(Term& term, const py::object& inputs, const py::object& grad_outputs,
+              const py::object& sample_ids, int64_t num_samples) {
+  const auto view_of = [](const py::object& tensor) {
+    return tensor.is_none() ? gradvar_tensor{} : described(tensor.cast<const Tensor&>());
+  };
+  term.view.inputs = view_of(term.inputs = inputs);
+  term.view.grad_outputs = view_of(term.grad_outputs = grad_outputs);
+  term.view.sample_ids = view_of(term.sample_ids = sample_ids);
+  term.view.num_samples = num_samples;
+}
+
 Term make_term(int kind, const py::object& inputs, const py::object& grad_outputs,
                uint32_t parameter_axes, const std::optional<std::array<Triple, 4>>& window,
                int64_t groups, int64_t num_embeddings, std::optional<int64_t> padding_idx,
                const py::object& sample_ids, int64_t num_samples) {
-  gradvar_term view{};
+  Term term{};
+  set_rows(term, inputs, grad_outputs, sample_ids, num_samples);
+  gradvar_term& view = term.view;
   view.size = sizeof view;
   view.kind = kind;
   view.parameter_axes = parameter_axes;
-  if (!inputs.is_none()) view.inputs = described(inputs.cast<const Tensor&>());
-  view.grad_outputs = described(grad_outputs.cast<const Tensor&>());
   view.factor = 1;
   int64_t* const settings[] = {view.kernel_size, view.stride, view.padding, view.dilation};
   for (int i = 0; window && i < 4; ++i) std::copy_n((*window)[i].begin(), 3, settings[i]);
@@ -45,9 +57,7 @@ Term make_term(int kind, const py::object& inputs, const py::object& grad_output
   view.num_embeddings = num_embeddings;
   view.padding_idx = padding_idx.value_or(0);
   view.has_padding_idx = padding_idx.has_value();
-  if (!sample_ids.is_none()) view.sample_ids = described(sample_ids.cast<const Tensor&>());
-  view.num_samples = num_samples;
-  return {view, inputs, grad_outputs, sample_ids};
+  return term;
 }
 
 struct Terms {
@@ -56,6 +66,20 @@ struct Terms {
   }
   int32_t count() const { return static_cast<int32_t>(views.size()); }
   std::vector<gradvar_term> views;
+};
+
+// A sequence of terms for each parameter.
+struct Model {
+  explicit Model(const py::sequence& parameters) {
+    for (const py::handle given : parameters) {
+      const Terms terms(given.cast<py::sequence>());
+      views.insert(views.end(), terms.views.begin(), terms.views.end());
+      counts.push_back(terms.count());
+    }
+  }
+  int32_t parameters() const { return static_cast<int32_t>(counts.size()); }
+  std::vector<gradvar_term> views;
+  std::vector<int32_t> counts;
 };
 
 template <class T>
@@ -83,6 +107,15 @@ void bind_terms(py::module_& module) {
       .def("scaled",
            [](Term term, double factor) {
              term.view.factor *= factor;
+             return term;
+           })
+      .def_readonly("inputs", &Term::inputs)
+      .def_readonly("grad_outputs", &Term::grad_outputs)
+      .def_readonly("sample_ids", &Term::sample_ids)
+      .def("with_rows",
+           [](Term term, const py::object& inputs, const py::object& grad_outputs,
+              const py::object& sample_ids, int64_t num_samples) {
+             set_rows(term, inputs, grad_outputs, sample_ids, num_samples);
              return term;
            })
       .def("with_scale", [](Term term, const py::object& scale) {
@@ -119,6 +152,22 @@ void bind_terms(py::module_& module) {
     invoke(device, py::none(), [&](const gradvar_context* context) {
       return gradvar_sum(terms.views.data(), terms.count(), data_or_null<double>(weights),
                          dtype_code(out.dtype), out.as<void>(), context);
+    });
+  });
+
+  module.def("take_rows", [](const py::object& device, const Tensor& from, const Tensor& rows,
+                             const Tensor& out) {
+    const gradvar_tensor view = described(from);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_internal_take_rows(&view, rows.as<int64_t>(), rows.shape.at(0), out.as<void>(),
+                                        context);
+    });
+  });
+
+  module.def("clip_weights", [](const py::object& device, const Tensor& norms, double max_norm) {
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_internal_clip_weights(norms.as<double>(), norms.shape.at(0), max_norm,
+                                           context);
     });
   });
 
@@ -188,24 +237,39 @@ void bind_moments(py::module_& module) {
   });
 }
 
-void bind_targets(py::module_& module) {
-  module.def(
-      "target_variance", [](const py::object& device, const py::sequence& parameters,
-                            const Tensor& slopes, const std::string& dtype, const Tensor& out) {
-        std::vector<gradvar_term> views;
-        std::vector<int32_t> counts;
-        for (const py::handle given : parameters) {
-          const Terms terms(given.cast<py::sequence>());
-          views.insert(views.end(), terms.views.begin(), terms.views.end());
-          counts.push_back(terms.count());
-        }
-        const gradvar_tensor view = described(slopes);
-        invoke(device, py::none(), [&](const gradvar_context* context) {
-          return gradvar_target_variance(views.data(), counts.data(),
-                                         static_cast<int32_t>(counts.size()), &view,
-                                         dtype_code(dtype), out.as<gradvar_estimate>(), context);
-        });
-      });
+void bind_inner_products(py::module_& module) {
+  module.def("dot", [](const py::object& device, const py::sequence& parameters,
+                       const std::vector<const Tensor*>& directions, const Tensor& out) {
+    const Model model(parameters);
+    std::vector<const void*> pointers;
+    for (const Tensor* direction : directions) pointers.push_back(direction->as<void>());
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_dot(model.views.data(), model.counts.data(), model.parameters(),
+                         pointers.data(), dtype_code(directions.at(0)->dtype), out.as<double>(),
+                         context);
+    });
+  });
+
+  module.def("gram", [](const py::object& device, const py::sequence& parameters,
+                        const py::sequence& others, const std::string& dtype, const Tensor& out) {
+    const Model model(parameters), other(others);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_gram(model.views.data(), model.counts.data(),
+                          other.views.empty() ? nullptr : other.views.data(), other.counts.data(),
+                          model.parameters(), dtype_code(dtype), out.as<double>(), context);
+    });
+  });
+
+  module.def("target_variance", [](const py::object& device, const py::sequence& parameters,
+                                   const Tensor& slopes, const std::string& dtype,
+                                   const Tensor& out) {
+    const Model model(parameters);
+    const gradvar_tensor view = described(slopes);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_target_variance(model.views.data(), model.counts.data(), model.parameters(),
+                                     &view, dtype_code(dtype), out.as<gradvar_estimate>(), context);
+    });
+  });
 }
 
 }  // namespace
@@ -213,7 +277,7 @@ void bind_targets(py::module_& module) {
 void bind_per_sample(py::module_& module) {
   bind_terms(module);
   bind_moments(module);
-  bind_targets(module);
+  bind_inner_products(module);
 }
 
 }  // namespace gradvar::python

@@ -8,7 +8,19 @@ from gradvar._core import SignalToNoise
 from gradvar._fwht import fwht
 from gradvar.parity import MLP, ParityVariance, parity_gradient, parity_spectrum, parity_variance
 from gradvar.per_sample import PerSampleGradients
-from gradvar.statistics import Moments, TargetVariance, moments, snr, squared_norms, target_variance
+from gradvar.statistics import (
+    Moments,
+    TargetVariance,
+    alignment,
+    clipped_sum,
+    dot,
+    gram,
+    moments,
+    snr,
+    squared_norms,
+    target_variance,
+    weighted_sum,
+)
 
 __all__ = [
     "MLP",
@@ -17,7 +29,11 @@ __all__ = [
     "PerSampleGradients",
     "SignalToNoise",
     "TargetVariance",
+    "alignment",
+    "clipped_sum",
+    "dot",
     "fwht",
+    "gram",
     "moments",
     "parity_gradient",
     "parity_spectrum",
@@ -26,6 +42,7 @@ __all__ = [
     "snr",
     "squared_norms",
     "target_variance",
+    "weighted_sum",
 ]
 
 

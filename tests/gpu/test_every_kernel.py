@@ -67,6 +67,21 @@ def layers(backend, dtype):
     ]
 
 
+def inner_products(backend, dtype):
+    def given(*shape):
+        return backend.put(normal(dtype, *shape))
+
+    tokens = backend.put(np.arange(15).reshape(3, 5) * 7 % 11)
+    tied = per_sample.embedding(tokens, given(3, 5, 70), 99) + per_sample.dense(
+        given(3, 2, 70), given(3, 2, 99)
+    )
+    return [
+        gradvar.gram([tied, given(3, 7)]),
+        gradvar.dot(tied, given(99, 70)),
+        gradvar.clipped_sum(tied[[2, 0]], 1),
+    ]
+
+
 def parities(backend, dtype):
     shallow, deep = make_network([9, 20, 1], dtype=dtype), make_network([5, 9, 7, 1], "tanh", dtype)
     device = backend.device
@@ -97,7 +112,7 @@ def targets(backend, dtype):
 
 CASES = [(arrays, dtype) for dtype in FLOATS] + [
     (calls, dtype)
-    for calls in (large_arrays, layers, parities, transforms, targets)
+    for calls in (large_arrays, layers, inner_products, parities, transforms, targets)
     for dtype in FLOATS[:2]
 ]
 

@@ -22,6 +22,14 @@ def check(convert, kind):
         (built.materialize(), expected),
         (built.sum(convert(np.arange(6.0))), expected.T.dot(np.arange(6)).T),
         (gradvar.squared_norms(x), np.square(VALUES).sum(axis=(1, 2))),
+        (
+            gradvar.dot({"w": built}, {"w": convert(VALUES[0, :3])}),
+            (expected * VALUES[0, :3]).sum((1, 2)),
+        ),
+        (gradvar.gram(built, x[:, :3]), np.tensordot(expected, VALUES[:, :3], [(1, 2)] * 2)),
+        (gradvar.weighted_sum([built], convert(np.ones(6)))[0], expected.sum(0)),
+        (gradvar.clipped_sum([built], 1e9)[0], expected.sum(0)),
+        (built[convert(np.arange(6.0)) > 3].materialize(), expected[4:]),
         (moments.mean["x"], VALUES.mean(axis=0)),
         (moments.variance["w"][0], expected.var(axis=0, ddof=1)),
     ]:

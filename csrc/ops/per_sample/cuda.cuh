@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/each.cuh"
+#include "ops/per_sample/choice_jobs.h"
 #include "ops/per_sample/cuda_fused.cuh"
 #include "ops/per_sample/norm_jobs.h"
 #include "ops/per_sample/token_jobs.h"
@@ -58,6 +59,9 @@ GRADVAR_REDUCE_EACH(per_sample_join_tiles, JoinTiles)
 GRADVAR_FOR_EACH(per_sample_check_batch, CheckBatch)
 GRADVAR_FOR_EACH(per_sample_square_factor, SquareFactor)
 GRADVAR_FOR_EACH(per_sample_merge_rank_one, MergeRankOne)
+
+GRADVAR_FOR_EACH(per_sample_take_rows, TakeRows)
+GRADVAR_FOR_EACH(per_sample_clip_weights, ClipWeights)
 
 GRADVAR_FOR_EACH(per_sample_sort_round, SortRound)
 GRADVAR_FOR_EACH(per_sample_key_pieces, KeyPieces)

@@ -7,12 +7,6 @@
 namespace gradvar::per_sample {
 namespace {
 
-bool is_double_output(int32_t dtype) {
-  GRADVAR_REQUIRE(dtype == GRADVAR_FLOAT32 || dtype == GRADVAR_FLOAT64,
-                  "dtype is %d; use GRADVAR_FLOAT32 or GRADVAR_FLOAT64", dtype);
-  return dtype == GRADVAR_FLOAT64;
-}
-
 // `moments` and `norms` may be null.
 Outputs checked_outputs(const Gradients& gradients, const gradvar_moments* moments, i64 offset,
                         double* norms) {
@@ -55,7 +49,7 @@ gradvar_status gradvar_materialize(const gradvar_term* terms, int32_t term_count
                                    void* gradients, const gradvar_context* context) {
   return run(context, [&](Call& call) {
     const Gradients all = checked_gradients(call, terms, term_count);
-    const bool wide = is_double_output(dtype);
+    const bool wide = is_double_dtype(dtype);
     if (all.samples == 0) return;
     checked_pointer(gradients, "gradients", wide ? 8 : 4);
     (wide ? form_into<double> : form_into<float>)(call, all,
@@ -68,7 +62,7 @@ gradvar_status gradvar_sum(const gradvar_term* terms, int32_t term_count, const 
                            int32_t dtype, void* sum, const gradvar_context* context) {
   return run(context, [&](Call& call) {
     const Gradients all = checked_gradients(call, terms, term_count);
-    const bool wide = is_double_output(dtype);
+    const bool wide = is_double_dtype(dtype);
     if (weights) checked_pointer(weights, "weights");
     (wide ? weighted_sum<double> : weighted_sum<float>)(call, all, weights,
                                                         checked_pointer(sum, "sum", wide ? 8 : 4));

@@ -42,18 +42,6 @@ Axes axes_of(const gradvar_tensor& tensor, unsigned mask) {
   return axes.count ? axes : one_axis(1, 0);
 }
 
-View view_of(const gradvar_tensor& tensor, unsigned feature_axes) {
-  return {static_cast<const char*>(tensor.data),
-          Dtype(tensor.dtype),
-          false,
-          tensor.strides[0],
-          axes_of(tensor, ~feature_axes),
-          axes_of(tensor, feature_axes),
-          {},
-          {},
-          0};
-}
-
 unsigned last_axis(const gradvar_tensor& tensor) { return 1u << (tensor.ndim - 1); }
 
 void require_agreement(const gradvar_term& term, bool ranks_agree, int axes, const char* inputs,
@@ -202,6 +190,12 @@ gradvar_term widened(const gradvar_term* given, size_t array_size) {
   return term;
 }
 
+// The term after `count` of them, in an array that may come from an earlier release's header.
+const gradvar_term* term_at(const gradvar_term* terms, i64 count) {
+  return reinterpret_cast<const gradvar_term*>(reinterpret_cast<const char*>(terms) +
+                                               count * terms->size);
+}
+
 Scale checked_scale(const gradvar_term& term) {
   if (!term.scale) return {};
   GRADVAR_REQUIRE(term.scale_dtype == GRADVAR_FLOAT32 || term.scale_dtype == GRADVAR_FLOAT64,
@@ -237,17 +231,30 @@ product::Pieces checked_pieces(Call& call, const gradvar_term& term) {
 
 }  // namespace
 
+View view_of(const gradvar_tensor& tensor, unsigned feature_axes) {
+  return {static_cast<const char*>(tensor.data),
+          Dtype(tensor.dtype),
+          false,
+          tensor.strides[0],
+          axes_of(tensor, ~feature_axes),
+          axes_of(tensor, feature_axes),
+          {},
+          {},
+          0};
+}
+
+bool is_double_dtype(int32_t dtype) {
+  GRADVAR_REQUIRE(dtype == GRADVAR_FLOAT32 || dtype == GRADVAR_FLOAT64,
+                  "dtype is %d; use GRADVAR_FLOAT32 or GRADVAR_FLOAT64", dtype);
+  return dtype == GRADVAR_FLOAT64;
+}
+
 void check_samples(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
                    bool integers) {
   call.check_tensor(tensor, name, least_axes, integers);
   GRADVAR_REQUIRE(!std::count(tensor.shape + 1, tensor.shape + tensor.ndim, 0),
                   "%s has shape %s; only the first axis may be empty", name,
                   shape_text(tensor).c_str());
-}
-
-const gradvar_term* term_at(const gradvar_term* terms, i64 count) {
-  return reinterpret_cast<const gradvar_term*>(reinterpret_cast<const char*>(terms) +
-                                               count * terms->size);
 }
 
 Gradients checked_gradients(Call& call, const gradvar_term* terms, int count) {
@@ -284,6 +291,20 @@ Gradients checked_gradients(Call& call, const gradvar_term* terms, int count) {
     all.terms.push_back(term);
   }
   return all;
+}
+
+std::vector<Gradients> checked_parameters(Call& call, const gradvar_term* terms,
+                                          const int32_t* term_counts, int count) {
+  GRADVAR_REQUIRE(count >= 1, "parameters is %d; it must be at least 1", count);
+  checked_pointer(term_counts, "term_counts");
+  std::vector<Gradients> parameters;
+  for (int i = 0; i < count; terms = term_at(terms, term_counts[i++])) {
+    parameters.push_back(checked_gradients(call, terms, term_counts[i]));
+    GRADVAR_REQUIRE(parameters[i].samples == parameters[0].samples,
+                    "parameter %d has %lld samples, but the first has %lld", i,
+                    parameters[i].samples, parameters[0].samples);
+  }
+  return parameters;
 }
 
 Gradients Gradients::slice(i64 first, i64 count) const {

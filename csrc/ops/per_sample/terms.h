@@ -57,11 +57,19 @@ struct Gradients {
 void check_samples(const Call& call, const gradvar_tensor& tensor, const char* name, int least_axes,
                    bool integers = false);
 
-// The term after `count` of them, in an array that may come from an earlier release's header.
-const gradvar_term* term_at(const gradvar_term* terms, i64 count);
+// Its features are the axes whose bits are set, and its positions the others but the first.
+View view_of(const gradvar_tensor& tensor, unsigned feature_axes);
+
+// Refuses any but float32 and float64.
+bool is_double_dtype(int32_t dtype);
 
 // Also sorts the pieces of ragged terms, into workspace that stays reserved.
 Gradients checked_gradients(Call& call, const gradvar_term* terms, int count);
+
+// Of `count` parameters with the same samples; the first has term_counts[0] of the terms, and so
+// on.
+std::vector<Gradients> checked_parameters(Call& call, const gradvar_term* terms,
+                                          const int32_t* term_counts, int count);
 
 // Writes the sum of the terms to the target, which with a scale must not accumulate.
 template <class T>

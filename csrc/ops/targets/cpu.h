@@ -8,8 +8,6 @@ namespace gradvar {
 
 GRADVAR_PER_ISA(template <class T> void centre_rows(const targets::Centre& job, i64 first, i64 end))
 GRADVAR_PER_ISA(template <class T>
-                void add_gram_rows(const targets::AddGram& job, i64 first, i64 end))
-GRADVAR_PER_ISA(template <class T>
                 void fold_pair_rows(const targets::FoldPairs& job, i64 first, i64 end))
 
 }  // namespace gradvar

@@ -24,17 +24,6 @@ void centre_rows(const Centre& job, i64 first, i64 end) {
 }
 
 template <class T>
-void add_gram_rows(const AddGram& job, i64 first, i64 end) {
-  const T *a = static_cast<const T*>(job.first.data), *b = static_cast<const T*>(job.second.data);
-  double* total = job.total;
-  const double factor = job.factor;
-  const bool accumulate = job.accumulate;
-  for (i64 i = first * job.columns, stop = end * job.columns; i < stop; ++i) {
-    total[i] = (accumulate ? total[i] : 0) + factor * a[i] * (b ? b[i] : 1);
-  }
-}
-
-template <class T>
 void fold_pair_rows(const FoldPairs& job, i64 first, i64 end) {
   for (i64 row = first; row < end; ++row) {
     const T* slopes = static_cast<const T*>(job.slopes.data) + row * job.columns;
@@ -52,8 +41,6 @@ void fold_pair_rows(const FoldPairs& job, i64 first, i64 end) {
 
 template void centre_rows<float>(const Centre&, i64, i64);
 template void centre_rows<double>(const Centre&, i64, i64);
-template void add_gram_rows<float>(const AddGram&, i64, i64);
-template void add_gram_rows<double>(const AddGram&, i64, i64);
 template void fold_pair_rows<float>(const FoldPairs&, i64, i64);
 template void fold_pair_rows<double>(const FoldPairs&, i64, i64);
 

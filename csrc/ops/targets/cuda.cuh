@@ -6,8 +6,6 @@
 namespace gradvar::targets {
 
 GRADVAR_FOR_EACH(targets_centre, Centre)
-GRADVAR_FOR_EACH(targets_join_planes, JoinPlanes)
-GRADVAR_FOR_EACH(targets_add_gram, AddGram)
 GRADVAR_FOR_EACH(targets_fold_pairs, FoldPairs)
 GRADVAR_FOR_EACH(targets_fold_rows, FoldRows)
 GRADVAR_REDUCE_EACH(targets_sum_diagonal, SumDiagonal)

@@ -1,9 +1,11 @@
 // The light steps of the variance over a class of targets; steps.h has the formulas.
 #pragma once
 
-#include "core/view.h"
+#include "ops/inner/jobs.h"
 
 namespace gradvar::targets {
+
+using inner::Floats;
 
 // Sample n is in group n % kGroups. The standard error comes from the products of pairs of groups.
 constexpr i64 kGroups = 64;
@@ -12,25 +14,6 @@ struct TargetJob {
   static constexpr const char* kSource = "ops/targets/cuda.cuh";
   static constexpr int kTotals = 1;
 };
-
-// Dense numbers of the type that products are formed in.
-struct Floats {
-  void* data;
-  Dtype dtype;
-};
-
-GRADVAR_INLINE double read(const Floats& floats, i64 index) {
-  return floats.dtype == Dtype::kFloat64 ? static_cast<const double*>(floats.data)[index]
-                                         : static_cast<const float*>(floats.data)[index];
-}
-
-GRADVAR_INLINE void write(const Floats& floats, i64 index, double value) {
-  if (floats.dtype == Dtype::kFloat64) {
-    static_cast<double*>(floats.data)[index] = value;
-  } else {
-    static_cast<float*>(floats.data)[index] = static_cast<float>(value);
-  }
-}
 
 // centred[n][h] = slopes[h][n] - means[n], subtracted before it is rounded.
 struct Centre : TargetJob {
@@ -43,37 +26,6 @@ struct Centre : TargetJob {
 GRADVAR_INLINE void apply(const Centre& job, i64 item) {
   const i64 targets = job.slopes.features.length, n = item / targets;
   write(job.centred, item, value_at(job.slopes, 0, n, item % targets) - job.means[n]);
-}
-
-// Adds the other planes of a product that was split along its depth to the first.
-struct JoinPlanes : TargetJob {
-  static constexpr const char* kKernel = "targets_join_planes";
-  Floats planes;
-  i64 count, entries;
-};
-
-GRADVAR_INLINE void apply(const JoinPlanes& job, i64 item) {
-  double total = 0;
-  for (i64 plane = 0; plane < job.count; ++plane) {
-    total += read(job.planes, plane * job.entries + item);
-  }
-  write(job.planes, item, total);
-}
-
-// total (+)= factor * first * second, entry by entry; a null second is all ones.
-struct AddGram : TargetJob {
-  static constexpr const char* kKernel = "targets_add_gram";
-  Floats first, second;
-  double factor;
-  double* total;
-  i64 columns;
-  bool accumulate;
-};
-
-GRADVAR_INLINE void apply(const AddGram& job, i64 item) {
-  const double second = job.second.data ? read(job.second, item) : 1;
-  job.total[item] =
-      (job.accumulate ? job.total[item] : 0) + job.factor * read(job.first, item) * second;
 }
 
 // Multiplies a tile of <c_n, c_m> by one of <g_n, g_m>, and adds up each row by the group of m. A

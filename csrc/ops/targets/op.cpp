@@ -12,24 +12,6 @@ namespace {
 
 static_assert(sizeof(Estimate) == sizeof(gradvar_estimate));
 
-std::vector<Gradients> checked_parameters(Call& call, const gradvar_term* terms,
-                                          const int32_t* term_counts, int count) {
-  GRADVAR_REQUIRE(count >= 1, "parameters is %d; it must be at least 1", count);
-  checked_pointer(term_counts, "term_counts");
-  std::vector<Gradients> parameters;
-  for (int i = 0; i < count; terms = per_sample::term_at(terms, term_counts[i++])) {
-    parameters.push_back(per_sample::checked_gradients(call, terms, term_counts[i]));
-    GRADVAR_REQUIRE(!parameters.back().scale.data,
-                    "gradvar_target_variance takes no scale; leave it NULL");
-    GRADVAR_REQUIRE(parameters[i].samples == parameters[0].samples,
-                    "parameter %d has %lld samples, but the first has %lld", i,
-                    parameters[i].samples, parameters[0].samples);
-  }
-  GRADVAR_REQUIRE(parameters[0].samples >= 2, "the terms have %lld samples; at least 2 are needed",
-                  parameters[0].samples);
-  return parameters;
-}
-
 // With one sample per target, as the reductions of arrays take it.
 View checked_slopes(const Call& call, const gradvar_tensor* pointer, i64 samples) {
   const gradvar_tensor& slopes = *checked_pointer(pointer, "slopes");
@@ -137,11 +119,15 @@ gradvar_status gradvar_target_variance(const gradvar_term* terms, const int32_t*
                                        int32_t dtype, gradvar_estimate* result,
                                        const gradvar_context* context) {
   return run(context, [&](Call& call) {
-    const std::vector<Gradients> all = checked_parameters(call, terms, term_counts, parameters);
+    const auto all = per_sample::checked_parameters(call, terms, term_counts, parameters);
+    for (const Gradients& gradients : all) {
+      GRADVAR_REQUIRE(!gradients.scale.data,
+                      "gradvar_target_variance takes no scale; leave it NULL");
+    }
+    GRADVAR_REQUIRE(all[0].samples >= 2, "the terms have %lld samples; at least 2 are needed",
+                    all[0].samples);
     const View view = checked_slopes(call, slopes, all[0].samples);
-    GRADVAR_REQUIRE(dtype == GRADVAR_FLOAT32 || dtype == GRADVAR_FLOAT64,
-                    "dtype is %d; use GRADVAR_FLOAT32 or GRADVAR_FLOAT64", dtype);
-    (dtype == GRADVAR_FLOAT64
+    (per_sample::is_double_dtype(dtype)
          ? estimate<double>
          : estimate<float>)(call, all, view, slopes->shape[0],
                             reinterpret_cast<Estimate*>(checked_pointer(result, "result")));

@@ -11,70 +11,6 @@
 namespace gradvar::targets {
 namespace {
 
-constexpr i64 kLongestSum = 1 << 16;  // of float32 products; then they join a float64 total
-
-struct Span {
-  i64 first, count;
-};
-
-// <g_n, g_m> over all parameters, for one tile of pairs at a time.
-template <class T>
-class GradientTile {
- public:
-  GradientTile(Call& call, i64 entries, const Gram<T>& gram)
-      : call_(call), first_(gram), second_(call, entries), total_(call.reserve<double>(entries)) {}
-
-  const double* of(const std::vector<const Gradients*>& parameters, Span rows, Span columns) {
-    filled_ = false;
-    for (const Gradients* gradients : parameters) {
-      const Gradients a = gradients->slice(rows.first, rows.count);
-      const Gradients b = gradients->slice(columns.first, columns.count);
-      const Gradients& other = rows.first == columns.first ? a : b;
-      a.rank_one() ? add_factored(a, other) : add_bands(a, other);
-    }
-    return total_;
-  }
-
- private:
-  void add(Floats first, Floats second, double factor, i64 rows, i64 columns) {
-    add_gram<T>(call_, {{}, first, second, factor, total_, columns, filled_}, rows);
-    filled_ = true;
-  }
-
-  // The inner product of two outer products is the product of the factors' inner products.
-  void add_factored(const Gradients& a, const Gradients& b) {
-    const auto gram_of = [&](const Gram<T>& gram, View per_sample::Term::* side) {
-      const Rows mine{a.terms[0].*side, a.samples}, theirs{b.terms[0].*side, b.samples};
-      return gram.of(mine, &a == &b ? mine : theirs);
-    };
-    const Floats left = gram_of(first_, &per_sample::Term::left);
-    const Floats right = gram_of(second_, &per_sample::Term::right);
-    add(left, right, a.terms[0].factor * a.terms[0].factor, a.samples, b.samples);
-  }
-
-  void add_bands(const Gradients& a, const Gradients& b) {
-    const Call::Scope scope(call_);
-    const bool in_place = is_in_place(a), same = &a == &b;
-    const i64 samples = a.samples + (same ? 0 : b.samples);
-    const i64 fitting = 2 * per_sample::chunk_bytes(call_) / i64{sizeof(T)} / samples;
-    const i64 rows = band_rows(a, in_place ? kLongestSum : std::min(kLongestSum, fitting));
-    T* buffer = call_.reserve<T>(in_place ? 0 : samples * rows * a.columns);
-    per_sample::for_bands(a, rows, [&](product::Band band) {
-      T* rest = per_sample::advanced(buffer, in_place ? 0 : a.samples * rows * a.columns);
-      const Rows mine = rows_of(call_, a, band, buffer);
-      const Floats gram =
-          same ? first_.of(mine, mine) : first_.of(mine, rows_of(call_, b, band, rest));
-      add(gram, {}, mine.factor * mine.factor, a.samples, b.samples);
-    });
-  }
-
-  Call& call_;
-  const Gram<T>& first_;
-  const Gram<T> second_;
-  double* total_;
-  bool filled_ = false;
-};
-
 // Some strips of the lower triangle, each `height` rows high. Tiles start at multiples of kGroups.
 struct Strips {
   i64 height, width;  // of a tile
@@ -82,8 +18,8 @@ struct Strips {
 };
 
 template <class T>
-void add_strips(Call& call, const std::vector<const Gradients*>& parameters, const Tally& tally,
-                Strips strips, double* diagonal) {
+void add_strips(Call& call, const std::vector<Pair>& parameters, const Tally& tally, Strips strips,
+                double* diagonal) {
   const Call::Scope scope(call);
   const i64 samples = tally.centred.count, height = strips.height, width = strips.width;
   const Gram<T> gram(call, height * width);
@@ -127,12 +63,13 @@ void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, c
   const bool is_formed = std::any_of(parameters.begin(), parameters.end(), [](const Gradients* g) {
     return !g->rank_one() && !is_in_place(*g);
   });
+  std::vector<Pair> pairs;
+  for (const Gradients* gradients : parameters) pairs.push_back({gradients, gradients});
   const i64 tasks = std::min(ceil_div(samples, kHeight), kMostTasks);
   if (call.on_gpu() || is_formed || tasks < kLeastTasks) {
-    const i64 strip = call.on_gpu() ? round_up(std::min(16 * call.multiprocessors(), 2048), kGroups)
-                                    : 6 * kGroups;
-    const i64 width = std::min((call.on_gpu() ? 2 : 4) * strip, padded);
-    return add_strips<T>(call, parameters, tally, {std::min(strip, padded), width, 0, 1}, diagonal);
+    const Strips whole{std::min(tile_height(call), padded), std::min(tile_width(call), padded), 0,
+                       1};
+    return add_strips<T>(call, pairs, tally, whole, diagonal);
   }
   const Call::Scope scope(call);
   constexpr i64 kEntries = kGroups * kGroups;
@@ -140,7 +77,7 @@ void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, c
   product::clear(call, products, tasks * kEntries * sizeof(double));
   share_out(call, tasks, [&](Call& single, i64 task) {
     const Tally own{tally.centred, kGroups, per_sample::advanced(products, task * kEntries)};
-    add_strips<T>(single, parameters, own, {kHeight, kWidth, task, tasks}, diagonal);
+    add_strips<T>(single, pairs, own, {kHeight, kWidth, task, tasks}, diagonal);
   });
   product::sum_rows(call, products, tasks, kEntries, 1, tally.products, true);
 }

@@ -3,9 +3,12 @@
 // points, so each parameter can take the cheaper one, and the result does not show which.
 #pragma once
 
-#include "ops/targets/matrices.h"
+#include "ops/inner/tiles.h"
+#include "ops/targets/jobs.h"
 
 namespace gradvar::targets {
+
+using namespace inner;
 
 // What the algorithms share.
 struct Tally {

@@ -1,4 +1,4 @@
-// Squared norms of an array's rows, in float64.
+// Squared norms of an array's rows, or their inner products with a vector, in float64.
 #include "cpu/read.h"
 #include "primitives/reduce/cpu.h"
 
@@ -7,9 +7,14 @@ namespace {
 
 using namespace reduce;
 
+template <bool IsLinear, class Value>
+GRADVAR_INLINE Value summand(Value value) {
+  return IsLinear ? value : value * value;
+}
+
 // `Factor` is the type of the scale's entries, or void if there is none.
-template <class In, class Factor>
-GRADVAR_INLINE double sum_of_squares(const char* from, Scale scale, i64 count) {
+template <class In, class Factor, bool IsLinear>
+GRADVAR_INLINE double sum_of_run(const char* from, Scale scale, i64 count) {
   constexpr int kWidth = kLanes<double>, kChains = 8;
   const auto vector_at = [&](i64 at) {
     Vector<double> values = load_converted<double, In>(from + at * sizeof(In));
@@ -24,7 +29,7 @@ GRADVAR_INLINE double sum_of_squares(const char* from, Scale scale, i64 count) {
   for (; i + kChains * kWidth <= count; i += kChains * kWidth) {
     GRADVAR_UNROLL for (int k = 0; k < kChains; ++k) {
       const Vector<double> values = vector_at(i + k * kWidth);
-      sums[k] += values * values;
+      sums[k] += summand<IsLinear>(values);
     }
   }
   if (i) {
@@ -32,17 +37,17 @@ GRADVAR_INLINE double sum_of_squares(const char* from, Scale scale, i64 count) {
   }
   for (; i + kWidth <= count; i += kWidth) {
     const Vector<double> values = vector_at(i);
-    sums[0] += values * values;
+    sums[0] += summand<IsLinear>(values);
   }
   double total = sum(sums[0]);
   for (; i < count; ++i) {
     const double value = scale_at(scale, i) * value_of(raw_at<In>(from + i * sizeof(In)));
-    total += value * value;
+    total += summand<IsLinear>(value);
   }
   return total;
 }
 
-template <class In, class Factor>
+template <class In, class Factor, bool IsLinear>
 void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
   const View& view = job.rows;
   const i64 begin = segment * job.segment_length;
@@ -53,7 +58,7 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
     for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
       const char* from = view.data + (row * view.sample_stride + begin * i64{sizeof(In)});
       put_segment(job, row, segment,
-                  sum_of_squares<In, Factor>(from, from_parameter(job.scale, begin), end - begin));
+                  sum_of_run<In, Factor, IsLinear>(from, scale_of(job, row, begin), end - begin));
     }
   } else if (runs_along_features(samples_as_positions(view, rows.count))) {
     for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
@@ -61,8 +66,8 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
       for (i64 first = begin; first < end; first += kRun) {
         const i64 count = lesser(kRun, end - first);
         read_run<In>(view, view.features, {row * view.sample_stride, {}}, first, count, staging);
-        total += sum_of_squares<double, Factor>(reinterpret_cast<const char*>(staging),
-                                                from_parameter(job.scale, first), count);
+        total += sum_of_run<double, Factor, IsLinear>(reinterpret_cast<const char*>(staging),
+                                                      from_parameter(job.scale, first), count);
       }
       put_segment(job, row, segment, total);
     }
@@ -74,7 +79,7 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
       for (i64 feature = begin; feature < end; ++feature) {
         convert<In>(address_of(view, first, 0, feature), view.sample_stride, count, staging);
         const double scale = scale_at(job.scale, feature);
-        for (i64 i = 0; i < count; ++i) totals[i] += (scale * staging[i]) * (scale * staging[i]);
+        for (i64 i = 0; i < count; ++i) totals[i] += summand<IsLinear>(scale * staging[i]);
       }
       for (i64 i = 0; i < count; ++i) put_segment(job, first + i, segment, totals[i]);
     }
@@ -86,9 +91,13 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
 void norms_of_rows(const RowNorms& job, i64 segment, i64 first, i64 count, double* staging) {
   with_storage(job.rows.dtype, [&](auto storage) {
     using In = decltype(storage);
-    const auto scaled =
-        job.scale.dtype == Dtype::kFloat64 ? norms_of<In, double> : norms_of<In, float>;
-    (job.scale.data ? scaled : norms_of<In, void>)(job, segment, {first, count}, staging);
+    const bool is_wide = job.scale.dtype == Dtype::kFloat64;
+    const auto scaled = is_wide ? norms_of<In, double, false> : norms_of<In, float, false>;
+    const auto linear = is_wide ? norms_of<In, double, true> : norms_of<In, float, true>;
+    const auto chosen = job.is_linear    ? linear
+                        : job.scale.data ? scaled
+                                         : norms_of<In, void, false>;
+    chosen(job, segment, {first, count}, staging);
   });
 }
 

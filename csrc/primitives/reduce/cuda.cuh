@@ -38,10 +38,11 @@ GRADVAR_DEVICE double segment_squares(const RowNorms& job, i64 row, i64 begin, i
   const Axes& features = job.rows.features;
   double sum = 0;
   if (features.count > 1 || job.scale.data) {
+    const Scale scale = scale_of(job, row, begin);
     for (int i = lane; i < length; i += job.lanes) {
-      const double value = scale_at(job.scale, begin + i) *
-                           value_of(raw_at<In>(address_of(job.rows, row, 0, begin + i)));
-      sum += value * value;
+      const double value =
+          scale_at(scale, i) * value_of(raw_at<In>(address_of(job.rows, row, 0, begin + i)));
+      sum += job.is_linear ? value : value * value;
     }
     return sum;
   }

@@ -112,7 +112,7 @@ GRADVAR_INLINE i64 copy_width(const Fold& job) {
   return lesser(job.rows.features.length, kBuckets);
 }
 
-// norms[n] (+)= factor * |scale * row n|^2.
+// norms[n] (+)= factor * |scale * row n|^2, or if it is linear, factor * <scale, row n>.
 struct RowNorms {
   View rows;
   i64 samples;
@@ -121,11 +121,18 @@ struct RowNorms {
   bool accumulate;
   Condition condition;
   Scale scale;
+  bool is_linear;
+  const i64* scale_rows;  // null, or for contiguous rows: which row of a table of scales each has
 
   i64 segments, segment_length;  // long rows are cut up
   double* partial;               // [row][segment], if there are several
   int lanes;                     // CUDA: the threads that share a segment
 };
+
+GRADVAR_INLINE Scale scale_of(const RowNorms& job, i64 row, i64 first) {
+  return from_parameter(
+      job.scale, first + (job.scale_rows ? job.scale_rows[row] * job.rows.features.length : 0));
+}
 
 GRADVAR_INLINE void put_norm(const RowNorms& job, i64 row, double sum) {
   job.norms[row] = (job.accumulate ? job.norms[row] : 0) + job.factor * sum;

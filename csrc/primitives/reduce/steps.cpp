@@ -104,13 +104,13 @@ void add_energies(Call& call, const double* norms, i64 samples, const Groups& gr
               ceil_div(samples, kGroups));
 }
 
-void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
-               bool accumulate, Condition condition, Scale scale) {
+static void reduce_rows(Call& call, RowNorms job) {
   const Call::Scope scope(call);
+  const View& rows = job.rows;
+  const i64 samples = job.samples;
   const i64 width = rows.features.length;
   const bool across_rows =
       samples > 1 && magnitude(rows.sample_stride) < magnitude(rows.features.stride[0]);
-  RowNorms job{rows, samples, factor, norms, accumulate, condition, scale, 1, 0, nullptr, 1};
   // Rows are cut up only as far as it takes to occupy the device.
   const i64 wanted = call.on_gpu() ? (across_rows ? 4096 : 512) * call.multiprocessors()
                      : across_rows ? 1 << 14
@@ -132,7 +132,7 @@ void row_norms(Call& call, const View& rows, i64 samples, double factor, double*
     const i64 tasks = ceil_div(samples, per_task) * job.segments;
     const Team team = call.team(tasks);
     const auto staging = call.reserve_per_thread<double>(team, 1024);
-    if (!call.ready() || !holds(condition)) return;
+    if (!call.ready() || !holds(job.condition)) return;
     const auto norms_of = GRADVAR_DISPATCH(norms_of_rows);
     parallel_for(team, tasks, [&](i64 task, const Worker& worker) {
       const i64 first = task / job.segments * per_task;
@@ -141,6 +141,18 @@ void row_norms(Call& call, const View& rows, i64 samples, double factor, double*
     });
   }
   if (job.segments > 1) reduce_each(call, JoinSegments{{}, job}, samples, job.segments);
+}
+
+void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
+               bool accumulate, Condition condition, Scale scale) {
+  reduce_rows(call, {rows, samples, factor, norms, accumulate, condition, scale, false, nullptr, 1,
+                     0, nullptr, 1});
+}
+
+void row_dots(Call& call, const View& rows, i64 samples, double factor, double* dots,
+              bool accumulate, Scale table, const i64* table_rows) {
+  reduce_rows(call, {rows, samples, factor, dots, accumulate, nullptr, table, true, table_rows, 1,
+                     0, nullptr, 1});
 }
 
 }  // namespace gradvar::reduce

@@ -13,6 +13,11 @@ void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
 void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
                bool accumulate, Condition condition = nullptr, Scale scale = {});
 
+// Each row's inner product with the first row of a dense table. Contiguous rows may each name
+// another.
+void row_dots(Call& call, const View& rows, i64 samples, double factor, double* dots,
+              bool accumulate, Scale table, const i64* table_rows = nullptr);
+
 // Adds per-sample squared norms to their groups' energies.
 void add_energies(Call& call, const double* norms, i64 samples, const Groups& groups);
 

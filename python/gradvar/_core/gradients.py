@@ -18,6 +18,7 @@ from gradvar._backend import (
     require_same_place,
     to_host,
 )
+from gradvar._core.choice import chosen_samples, with_samples
 
 # The kinds of gradvar.h.
 ARRAY, DENSE, CONV, EMBEDDING, BIAS, SCALE = range(6)
@@ -30,6 +31,7 @@ class PerSampleGradients:
     """
 
     __array_ufunc__ = None  # so that NumPy's operators refuse it instead of boxing it
+    __iter__ = None  # or `[]` would make it a sequence
 
     def __init__(
         self, terms: Sequence[Term], shape: tuple[int, ...], source: Array, dtype: str
@@ -41,6 +43,16 @@ class PerSampleGradients:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __getitem__(self, index: Any) -> "PerSampleGradients":
+        """The samples that a slice, a mask or indices choose, still as factors.
+
+        A slice of samples that are not ragged copies nothing. Otherwise their rows are copied.
+        """
+        chosen = chosen_samples(index, len(self))
+        terms = [with_samples(self._device(), term, chosen) for term in self._terms]
+        source = self._source._replace(tensor=terms[0].grad_outputs)
+        return PerSampleGradients(terms, (len(chosen), *self.shape[1:]), source, self._dtype)
 
     def __repr__(self) -> str:
         return (
@@ -73,10 +85,12 @@ class PerSampleGradients:
 
     def sum(self, weights: Any = None) -> Any:
         """The sum over n of weights[n] times gradient n, in the dtype of `materialize`."""
+        return self._sum(None if weights is None else self._dense_weights(weights)).finish()
+
+    def _sum(self, weights: Tensor | None) -> Result:
         device, result = self._result(self.shape[1:], self._dtype)
-        dense = None if weights is None else self._dense_weights(weights)
-        _native.weighted_sum(device, self._terms, dense, result.tensor)
-        return result.finish()
+        _native.weighted_sum(device, self._terms, weights, result.tensor)
+        return result
 
     def _device(self) -> Device:
         return self._source.device

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._backend import floats, order_streams, require_same_place
+from gradvar._backend import Array, floats, order_streams, require_same_place
 from gradvar._core.gradients import PerSampleGradients, from_array
 
 Path = tuple[Any, ...]
@@ -71,7 +71,7 @@ class Layout:
 
         return parse(*ast.literal_eval(text))
 
-    def require_match(self, other: "Layout", name: str) -> None:
+    def require_match(self, other: "Layout", name: str, own_name: str, way_out: str) -> None:
         mine, theirs = dict(self.leaves()), dict(other.leaves())
         for path in mine | theirs:
             if mine.get(path) != theirs.get(path):
@@ -80,8 +80,7 @@ class Layout:
                     for shapes in (theirs, mine)
                 )
                 raise ValueError(
-                    f"{leaf_name(path, name)} {now}, but in the earlier samples it {before}; "
-                    "use a new Moments for another model"
+                    f"{leaf_name(path, name)} {now}, but in {own_name} it {before}; {way_out}"
                 )
 
 
@@ -105,7 +104,7 @@ class Tree:
     They are multiplied by `scale`, if that tree is given.
     """
 
-    def __init__(self, grads: Any, scale: Any = None) -> None:
+    def __init__(self, grads: Any, scale: Any = None, name: str = "grads") -> None:
         found: dict[Path, PerSampleGradients] = {}
 
         def visit(value: Any, path: Path) -> Layout:
@@ -124,20 +123,22 @@ class Tree:
                 named = type(value) if hasattr(value, "_fields") else None
                 return Layout("list" if isinstance(value, list) else "tuple", (), children, named)
             is_ready = isinstance(value, PerSampleGradients)
-            found[path] = value if is_ready else from_array(value, leaf_name(path))
+            found[path] = value if is_ready else from_array(value, leaf_name(path, name))
             return Layout("leaf", found[path].shape[1:])
 
         self.layout = visit(grads, ())
         self.leaves = {path: found[path] for path, shape in self.layout.leaves() if 0 not in shape}
         if not self.leaves:
-            raise ValueError("grads holds no parameters; pass an array (N, ...) or a tree of them")
+            raise ValueError(
+                f"{name} holds no parameters; pass an array (N, ...) or a tree of them"
+            )
         first_path, self.first = next(iter(self.leaves.items()))
         for path, leaf in found.items():
             if (
                 len(leaf) != len(self.first)
                 or leaf._source.tensor.gpu != self.first._source.tensor.gpu
             ):
-                names = f"{leaf_name(first_path)} and {leaf_name(path)}"
+                names = f"{leaf_name(first_path, name)} and {leaf_name(path, name)}"
                 require_same_place(self.first._source, leaf._source, names)
                 raise ValueError(
                     f"{names} have {len(self.first)} and {len(leaf)} samples; "
@@ -146,21 +147,39 @@ class Tree:
             order_streams(self.first._source, leaf._source)
         self.is_scaled = scale is not None
         if self.is_scaled:
-            self.leaves = {path: _scaled(leaf, scale, path) for path, leaf in self.leaves.items()}
+            for path, array in zip(self.leaves, self.parameters_in(scale, "scale"), strict=True):
+                leaf, is_wide = self.leaves[path], array.tensor.dtype == "float64"
+                dense = leaf._dense(array, "float64" if is_wide else "float32")
+                self.leaves[path] = leaf._with_scale(dense)
+
+    def parameters_in(self, tree: Any, name: str) -> list[Array]:
+        """The arrays of a parameter tree, in the order of `leaves`."""
+        found = dict(_arrays_like(self.layout, tree, (), name))
+        return [found[path] for path in self.leaves]
 
 
-def _scaled(leaf: PerSampleGradients, scale: Any, path: Path) -> PerSampleGradients:
-    name = leaf_name(path, "scale")
-    for key in path:
-        is_sequence = isinstance(scale, list | tuple) and isinstance(key, int)
-        keys = range(len(scale)) if is_sequence else scale if isinstance(scale, Mapping) else ()
-        if key not in keys or (scale := scale[key]) is None:
-            raise ValueError(f"{name} is absent; give scale the nesting of grads")
-    array = floats(scale, name)
-    if array.tensor.shape != leaf.shape[1:]:
-        raise ValueError(
-            f"{name} has shape {array.tensor.shape}; give it that of one sample's gradient, "
-            f"{leaf.shape[1:]}"
-        )
-    dtype = "float64" if array.tensor.dtype == "float64" else "float32"
-    return leaf._with_scale(leaf._dense(array, dtype))
+def _arrays_like(layout: Layout, value: Any, path: Path, root: str) -> Iterator[tuple[Path, Array]]:
+    name, way_out = leaf_name(path, root), f"give {root} the nesting of grads"
+    if layout.kind == "leaf":
+        if value is None:
+            raise ValueError(f"{name} is absent; {way_out}")
+        if isinstance(value, Mapping | PerSampleGradients):
+            raise TypeError(f"{name} is a {type(value).__name__}; pass one parameter-shaped array")
+        array = floats(value, name)
+        if array.tensor.shape != layout.shape:
+            raise ValueError(
+                f"{name} has shape {array.tensor.shape}; give it that of one sample's gradient, "
+                f"{layout.shape}"
+            )
+        yield path, array
+        return
+    is_nested = isinstance(value, Mapping | list | tuple)
+    given = (
+        dict(enumerate(value) if isinstance(value, list | tuple) else value) if is_nested else {}
+    )
+    for key, child in layout.children:
+        yield from _arrays_like(child, given.pop(key, None), (*path, key), root)
+    further = [(*path, key) for key, each in given.items() if each is not None]
+    if further or not (is_nested or value is None):
+        extra = further[0] if further else path
+        raise ValueError(f"{leaf_name(extra, root)} has no gradients in grads; {way_out}")

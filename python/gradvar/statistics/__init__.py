@@ -1,8 +1,23 @@
-"""Norms, moments, the SNR and the variance over targets. Their public names are in `gradvar`."""
+"""What is computed from per-sample gradients. The public names are in `gradvar`."""
 
+from gradvar.statistics._alignment import alignment
+from gradvar.statistics._inner import dot, gram
 from gradvar.statistics._moments import Moments, moments
 from gradvar.statistics._norms import squared_norms
 from gradvar.statistics._snr import snr
+from gradvar.statistics._sums import clipped_sum, weighted_sum
 from gradvar.statistics._targets import TargetVariance, target_variance
 
-__all__ = ["Moments", "TargetVariance", "moments", "snr", "squared_norms", "target_variance"]
+__all__ = [
+    "Moments",
+    "TargetVariance",
+    "alignment",
+    "clipped_sum",
+    "dot",
+    "gram",
+    "moments",
+    "snr",
+    "squared_norms",
+    "target_variance",
+    "weighted_sum",
+]

@@ -14,6 +14,8 @@ from gradvar._core import Accumulator, Layout, SignalToNoise, Tree, whole_number
 STATE_VERSION = 1
 _ARRAYS = ("mean", "squared_deviations", "groups")
 
+_MISMATCH = "the earlier samples", "use a new Moments for another model"
+
 
 class Moments:
     """The mean, variance and SNR of all the per-sample gradients that it has been given.
@@ -39,7 +41,7 @@ class Moments:
             if self._state is None:
                 state = Accumulator.empty(device, tree.layout.parameters)
             else:
-                self._layout.require_match(tree.layout, "grads")
+                self._layout.require_match(tree.layout, "grads", *_MISMATCH)
                 state = self._state.copy_on(device)
             state.update_checked(tree)
             self._layout, self._library = tree.layout, tree.first._source.library
@@ -59,7 +61,7 @@ class Moments:
             if self._state is None:
                 self._layout, self._library, self._state = layout, library, state
             else:
-                self._layout.require_match(layout, "other")
+                self._layout.require_match(layout, "other", *_MISMATCH)
                 merged = self._state.copy_on(self._state.device)
                 merged.merge(state)
                 merged.device.wait()  # the next call may be on another stream

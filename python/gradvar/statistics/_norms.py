@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradvar._backend import _native
+from gradvar._backend import Tensor, _native
 from gradvar._core import Tree
 
 
@@ -12,7 +12,12 @@ def squared_norms(grads: Any, *, scale: Any = None) -> Any:
     With `scale`, a tree of arrays like the parameters, each gradient is first multiplied by that.
     """
     tree = Tree(grads, scale)
-    device, result = tree.first._result(tree.first.shape[:1], "float64")
-    for index, leaf in enumerate(tree.leaves.values()):
-        _native.squared_norms(device, leaf._terms, index > 0, result.tensor)
+    _, result = tree.first._result(tree.first.shape[:1], "float64")
+    norms_of(tree, result.tensor)
     return result.finish()
+
+
+def norms_of(tree: Tree, out: Tensor) -> Tensor:
+    for index, leaf in enumerate(tree.leaves.values()):
+        _native.squared_norms(tree.first._device(), leaf._terms, index > 0, out)
+    return out

@@ -62,10 +62,11 @@ def _gradients_of(
     losses: Tensor, parameters: Mapping[str, Tensor]
 ) -> dict[str, PerSampleGradients]:
     """From one loss per sample, whose graph this uses up."""
-    samples, backward = len(losses), Backward()
+    samples, backward = len(losses), Backward(needs_sums=False)
     running = [backward]  # emptied afterwards, since a part of the graph may be the caller's
     anchor = Anchor(losses, Owners.counting(samples, 0, 1))
-    Trace([anchor], samples, parameters, lambda _: running[0] if running else None)
+    is_watched = any(p._backward_hooks for p in parameters.values())  # those get the real sums
+    Trace([anchor], samples, parameters, lambda _: next(iter(running), None), fused=not is_watched)
     try:
         with _own_passes():
             sums = torch.autograd.grad(losses.sum(), list(parameters.values()), allow_unused=True)

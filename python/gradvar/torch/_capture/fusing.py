@@ -1,7 +1,8 @@
 """`fused=True`: a layer's own backward runs, but gradvar's kernel stands in for its weight product.
 
 A dispatch mode is in force for that one node. So the forward pass and the graph are the user's own,
-and whatever does not match is simply left to PyTorch.
+and whatever does not match is simply left to PyTorch. Where nobody needs the summed gradient, a
+placeholder stands in, and the product is never made.
 """
 
 import contextlib
@@ -25,23 +26,26 @@ LAYERS = {"Mm": (1, "self"), "Addmm": (2, "mat1"), "Convolution": (1, "input")}
 _MM = torch.ops.aten.mm.default
 _CONVOLUTION = torch.ops.aten.convolution_backward.default
 
+# Not zero, so that a hook which rescales it is noticed. Tiny, so that it hides no gap beside it.
+_PLACEHOLDER = 2.0**-40
+
 Fuse = Callable[[PerSampleGradients], tuple[Tensor, Any]]
 
 
 def stand_in(
-    vertex: Vertex, gradient: Tensor, deliveries: list[Delivery], samples: int, fuse: Fuse
+    vertex: Vertex, gradient: Tensor, deliveries: list[Delivery], samples: int, fuse: Fuse | None
 ) -> "StandIn | None":
-    """For the running node, if it is the only use of its weight."""
+    """For the running node. To `fuse`, that must be the only use of its weight."""
     slot, saved = LAYERS[vertex.operation]
     source, node = vertex.sources[slot], torch._C._current_autograd_node()
     weight = source and source[0].weight
-    if not weight or weight.uses[0] > 1 or not gradient.numel():
+    if not weight or (fuse and weight.uses[0] > 1) or not gradient.numel():
         return None
     edge = Edge(node, 0, slot, gradient.shape, output_shape(*node.next_functions[slot]))
     owners = flow.owners_of(vertex, 0, deliveries, gradient)
     built = flow.directly(vertex, edge, gradient, owners, samples) if owners else None
     # With one position, the statistics repeat no product, and PyTorch's own is the quicker.
-    if built is None or built.rank_one:
+    if built is None or (fuse and built.rank_one):
         return None
     # The two products are told apart by their operands' addresses.
     inputs, matrix = edge.saved(saved), edge.saved("weight" if saved == "input" else "mat2")
@@ -49,6 +53,8 @@ def stand_in(
         return None
 
     def product() -> tuple[Tensor, Built]:
+        if fuse is None:
+            return gradient.new_full((), _PLACEHOLDER).expand(edge.input_shape), built
         total, statistics = fuse(built.gradients)
         shape, total = edge.input_shape, total.to(gradient.dtype)
         total = total.view(shape[::-1]).t() if weight.is_flipped else total.view(shape)

@@ -37,9 +37,13 @@ class Anchor(NamedTuple):
 
 
 class Backward:
-    """What one backward pass has brought so far. Another pass over the same graph starts afresh."""
+    """What one backward pass has brought so far. Another pass over the same graph starts afresh.
 
-    def __init__(self) -> None:
+    Without `needs_sums`, a trace that is `fused` leaves out the products that give them.
+    """
+
+    def __init__(self, needs_sums: bool = True) -> None:
+        self.needs_sums = needs_sums
         self.inbox: dict[Vertex, list[Delivery]] = defaultdict(list)
         self.early: dict[Vertex, Mapping[int, Outcome]] = {}
         self.stand_ins: dict[Vertex, fusing.StandIn] = {}
@@ -273,7 +277,7 @@ class Trace:
         # What fails here is tried again after the node has run, and is reported from there.
         with contextlib.suppress(Exception):
             deliveries = backward.inbox.get(vertex, [])
-            fuse = functools.partial(backward.fuse, name)
+            fuse = functools.partial(backward.fuse, name) if backward.needs_sums else None
             if mode := fusing.stand_in(vertex, gradient, deliveries, self.samples, fuse):
                 mode.start()
                 backward.stand_ins[vertex] = mode

@@ -1,12 +1,12 @@
-#include "ops/targets/matrices.h"
+#include "ops/inner/matrices.h"
 
 #include <algorithm>
 
-#include "ops/targets/cpu.h"
+#include "ops/inner/cpu.h"
 #include "primitives/product/steps.h"
 #include "runtime/each.h"
 
-namespace gradvar::targets {
+namespace gradvar::inner {
 namespace {
 
 // The rows as a product's factor: its features are the rows, and its samples are runs of `depth`
@@ -34,7 +34,8 @@ Rows Rows::columns(i64 first, i64 length) const {
 }
 
 bool is_in_place(const Gradients& gradients) {
-  return gradients.stored() && gradients.stored()->left.features.count == 1;
+  return gradients.stored() && gradients.stored()->left.features.count == 1 &&
+         !gradients.scale.data;
 }
 
 i64 band_rows(const Gradients& gradients, i64 elements) {
@@ -48,7 +49,8 @@ Rows rows_of(Call& call, const Gradients& gradients, product::Band band, T* buff
   const i64 samples = gradients.samples;
   if (is_in_place(gradients)) {
     const per_sample::Term& term = gradients.terms[0];
-    return Rows{term.left, samples, term.factor}.columns(band.first_row, band.rows);
+    return Rows{term.left, samples, term.factor}.columns(band.first_row * band.columns,
+                                                         band.rows * band.columns);
   }
   per_sample::form_into<T>(call, gradients,
                            {samples, samples, nullptr, band, buffer, false, nullptr});
@@ -96,4 +98,4 @@ template class Gram<double>;
 template void add_gram<float>(Call&, const AddGram&, i64);
 template void add_gram<double>(Call&, const AddGram&, i64);
 
-}  // namespace gradvar::targets
+}  // namespace gradvar::inner

@@ -1,10 +1,10 @@
 // Gradients as matrices with one row per sample, and the inner products of those rows.
 #pragma once
 
+#include "ops/inner/jobs.h"
 #include "ops/per_sample/terms.h"
-#include "ops/targets/jobs.h"
 
-namespace gradvar::targets {
+namespace gradvar::inner {
 
 using per_sample::Gradients;
 
@@ -47,4 +47,4 @@ class Gram {
 template <class T>
 void add_gram(Call& call, const AddGram& job, i64 rows);
 
-}  // namespace gradvar::targets
+}  // namespace gradvar::inner
