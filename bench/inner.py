@@ -137,8 +137,11 @@ from bench.monitor_models import CASES
 case = with_samples(CASES[{name!r}](), {count})
 warnings.simplefilter("ignore")
 factors(with_samples(case, 2)), gram_by_vmap(with_samples(case, 2))  # loads PyTorch's kernels"""
-    own, peer = growth_megabytes(setup, ["gradvar.gram(factors(case))", "gram_by_vmap(case)"])
+    works = ["gradvar.gram(factors(case))", "gram_by_vmap(case)"]
+    works.append("peers.plain(case, case.model)(*case.batches[0])")
+    own, peer, plain = growth_megabytes(setup, works)
     run.note(title, "memory", own, "MB")
+    run.note(title, "memory of a plain step", plain, "MB")
     run.goal(title, "memory", own / peer, "of vmap's", most=0.1)
 
 

@@ -189,6 +189,15 @@ def assert_gradients(gradients, expected, tolerance):
     size = max(g.abs().max().item() for g in expected.values())
     formed = {name: g.materialize().double() for name, g in gradients.items()}
     torch.testing.assert_close(formed, expected, rtol=0, atol=tolerance * size)
+    # The factors of real layers, in all their layouts, also serve inner products.
+    rows = torch.cat([each.reshape(len(each), -1) for each in formed.values()], dim=1)
+    exact, backwards = rows @ rows.T, list(range(len(rows)))[::-1]
+    for found, wanted in [
+        (gradvar.gram(gradients), exact),
+        (gradvar.gram(gradients, {n: g[backwards] for n, g in gradients.items()}), exact.flip(1)),
+        (gradvar.dot(gradients, {name: each[0] for name, each in formed.items()}), exact[0]),
+    ]:
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5 * float(exact.max()))
 
 
 class Model(torch.nn.Module):

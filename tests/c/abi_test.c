@@ -382,6 +382,61 @@ static void check_targets(int64_t count) {
   free(slopes.data);
 }
 
+/* A tied parameter and a bias, against their formed gradients. */
+static void check_inner_products(int64_t length, int is_scaled) {
+  enum { kSamples = 3, kRows = 70, kColumns = 60, kSize = kRows * kColumns };
+  int32_t indices[kSamples] = {5, 69, 5};
+  gradvar_term terms[3] = {
+      {.size = sizeof *terms,
+       .kind = GRADVAR_DENSE,
+       .inputs = filled(3, (int64_t[]){kSamples, length, kColumns}),
+       .grad_outputs = filled(3, (int64_t[]){kSamples, length, kRows}),
+       .factor = -2},
+      {.size = sizeof *terms,
+       .kind = GRADVAR_EMBEDDING,
+       .inputs = {indices, GRADVAR_INT32, 1, {kSamples}, {sizeof *indices}},
+       .grad_outputs = filled(2, (int64_t[]){kSamples, kColumns}),
+       .num_embeddings = kRows},
+      {.size = sizeof *terms, .grad_outputs = filled(1, (int64_t[]){kSamples})}};
+  float *direction = filled(1, (int64_t[]){kSize}).data,
+        *formed = filled(2, (int64_t[]){kSamples, kSize}).data;
+  const float* bias = terms[2].grad_outputs.data;
+  for (int i = 0; i < 3 && is_scaled; ++i) {
+    terms[i].scale = direction;
+    terms[i].scale_dtype = GRADVAR_FLOAT32;
+  }
+  const int32_t counts[] = {2, 1};
+  const void* directions[] = {direction, direction};
+  double dots[kSamples], own[kSamples * kSamples], crossed[kSamples * kSamples];
+  RUN(gradvar_materialize(terms, 2, GRADVAR_FLOAT32, formed, &context));
+  RUN(gradvar_dot(terms, counts, 2, directions, GRADVAR_FLOAT32, dots, &context));
+  RUN(gradvar_gram(terms, counts, NULL, NULL, 2, GRADVAR_FLOAT32, own, &context));
+  RUN(gradvar_gram(terms, counts, terms, counts, 2, GRADVAR_FLOAT64, crossed, &context));
+  const double bias_scale = is_scaled ? direction[0] : 1;
+  for (int pair = 0; pair < kSamples * kSamples; ++pair) {
+    const int n = pair / kSamples, m = pair % kSamples;
+    double dot = bias_scale * bias[n] * direction[0],
+           product = bias_scale * bias_scale * bias[n] * bias[m];
+    for (int i = 0; i < kSize; ++i) {
+      dot += (double)formed[n * kSize + i] * direction[i];
+      product += (double)formed[n * kSize + i] * formed[m * kSize + i];
+    }
+    NEAR(dots[n], dot);
+    NEAR(own[pair], product);
+    NEAR(crossed[pair], product);
+  }
+
+  REFUSED(gradvar_dot(terms, counts, 2, NULL, GRADVAR_FLOAT32, dots, &context),
+          "directions is NULL");
+  REFUSED(gradvar_gram(terms, counts, NULL, NULL, 2, 0, own, &context), "dtype");
+  REFUSED(gradvar_gram(terms, counts, terms + 2, counts + 1, 1, GRADVAR_FLOAT32, own, &context),
+          "in others");
+  for (int i = 0; i < 3; ++i) free(terms[i].grad_outputs.data);
+  free(terms[0].inputs.data);
+  free(direction);
+  free(formed);
+}
+
 int main(void) {
   EXPECT(gradvar_abi_version() == GRADVAR_ABI_VERSION);
   test_layers();
@@ -389,6 +444,9 @@ int main(void) {
   test_fwht();
   check_targets(70);
   check_targets(700);
+  check_inner_products(2, 0);
+  check_inner_products(40, 0);
+  check_inner_products(1, 1);
   test_refusals();
   printf("abi: %d passed, %d failed\n", passed, failed);
   return failed != 0;

@@ -108,7 +108,7 @@ def test_each_algorithm(backend, algorithm, dtype, request):
     check(backend, grads, [formed, 2 * formed, stored], slopes, tolerance_for(x))
     if backend.name == "emulator":
         assert ("targets_fold_pairs" in launched) == (algorithm != "sums")
-        assert "targets_join_planes" in launched or algorithm != "deep pairs"
+        assert "inner_join_planes" in launched or algorithm != "deep pairs"
         assert launched.count("targets_conclude") == 1  # float32 was not given up
 
 
@@ -133,7 +133,7 @@ def test_parameters_on_different_algorithms_add_up(backend, request):
     launched.clear()
     check(backend, grads, [layers.dense(x, delta), x[:, :1] * 30], slopes, 1e-12)
     if backend.name == "emulator":  # each tile adds one Gram matrix, and so does the one sum
-        assert launched.count("targets_add_gram") == launched.count("targets_fold_pairs") + 1
+        assert launched.count("inner_add_gram") == launched.count("targets_fold_pairs") + 1
 
 
 @pytest.mark.parametrize("count", [9, 400], ids=["pairs", "sums"])

@@ -1,0 +1,45 @@
+"""What `per_sample_gradients` runs, and what it leaves out."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import gradvar
+from torch_checks import Model, assert_gradients, looped, squared_error
+
+
+def gradients_of(model, inputs):
+    return gradvar.torch.per_sample_gradients(
+        model, lambda out, _: squared_error(out), inputs, None
+    )
+
+
+def test_one_forward_and_one_backward_pass_without_the_weights_products():
+    model = nn.Sequential(
+        nn.Conv1d(2, 3, 3), nn.Flatten(), nn.Linear(12, 7), nn.Tanh(), nn.Linear(7, 5)
+    )
+    inputs = torch.randn(9, 2, 6)
+    with FlopCounterMode(display=False) as counter:
+        gradients = gradients_of(model, inputs)
+    convolution, dense = 3 * 4 * 2 * 3, 12 * 7 + 7 * 5  # the inputs need no gradient
+    assert counter.get_total_flops() == 2 * 9 * (convolution + 2 * dense)
+    assert_gradients(gradients, looped(model, inputs), 1e-5)
+
+
+def test_a_hook_on_a_parameter_sees_its_real_gradient():
+    layer, inputs, seen = nn.Linear(4, 3), torch.randn(6, 4), []
+    layer.weight.register_hook(seen.append)
+    total = gradients_of(layer, inputs)["weight"].sum()
+    torch.testing.assert_close(seen, [total])
+
+
+def rescaled(self, x):
+    weight = self.layer.weight.t()
+    weight.register_hook(lambda gradient: 2 * gradient)
+    return x @ weight
+
+
+def test_a_hook_that_changes_a_weights_gradient_is_refused():
+    with pytest.raises(RuntimeError, match=r"layer\.weight"):
+        gradients_of(Model(rescaled, layer=nn.Linear(4, 3, bias=False)), torch.randn(6, 4))
