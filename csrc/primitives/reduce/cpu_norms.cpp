@@ -57,8 +57,8 @@ void norms_of(const RowNorms& job, i64 segment, Range rows, double* staging) {
   if (is_contiguous(view, view.features)) {
     for (i64 row = rows.first; row < rows.first + rows.count; ++row) {
       const char* from = view.data + (row * view.sample_stride + begin * i64{sizeof(In)});
-      put_segment(job, row, segment,
-                  sum_of_run<In, Factor, IsLinear>(from, scale_of(job, row, begin), end - begin));
+      const Scale scale = __is_same(Factor, void) ? Scale{} : scale_of(job, row, begin);
+      put_segment(job, row, segment, sum_of_run<In, Factor, IsLinear>(from, scale, end - begin));
     }
   } else if (runs_along_features(samples_as_positions(view, rows.count))) {
     for (i64 row = rows.first; row < rows.first + rows.count; ++row) {

@@ -17,18 +17,19 @@ struct FoldSums {
   double of_groups[kOwnGroups][Columns], energies[kOwnGroups];                // of all so far
 };
 
-template <int Columns>
+// Without a scale the weights are signs, which squares do not need: one instruction in eight.
+template <bool IsScaled, int Columns>
 GRADVAR_DEVICE void add_value(FoldSums<Columns>& to, int group, int column, double value) {
   const double difference = value - to.shifts[column];
   to.sums[column] += difference;
   to.squares[column] += difference * difference;
   const double weighted = to.weights[column] * value;
   to.of_groups[group][column] += weighted;
-  to.energies[group] += weighted * weighted;
+  to.energies[group] += IsScaled ? weighted * weighted : value * value;
 }
 
 // Adds as many of `rows` rows as make up whole batches. A load spans `Down` rows.
-template <class In, int Columns, int Down>
+template <class In, bool IsScaled, int Columns, int Down>
 GRADVAR_DEVICE void add_batches(FoldSums<Columns>& to, const char*& address, i64 stride,
                                 i64& rows) {
   constexpr int kRun = Columns * Down, kLoads = kRun * sizeof(In) == 16 ? 8 : 16;
@@ -40,20 +41,21 @@ GRADVAR_DEVICE void add_batches(FoldSums<Columns>& to, const char*& address, i64
       loaded[i] = run_at<In, kRun>(address);
 #pragma unroll
     for (int i = 0; i < kLoads * kRun; ++i) {
-      add_value(to, i / Columns % to.kOwnGroups, i % Columns, loaded[i / kRun][i % kRun]);
+      add_value<IsScaled>(to, i / Columns % to.kOwnGroups, i % Columns, loaded[i / kRun][i % kRun]);
     }
   }
 }
 
-template <class In, int Columns>
+template <class In, bool IsScaled, int Columns>
 GRADVAR_DEVICE void add_rows(FoldSums<Columns>& to, const Fold& job, const char* address,
                              i64 rows) {
   constexpr int kOwnGroups = FoldSums<Columns>::kOwnGroups;
   const i64 stride = Columns * job.rows.sample_stride;
   if constexpr (Columns == 1) {
-    if (job.packed_columns) add_batches<In, 1, Packet<In>::kSize>(to, address, sizeof(In), rows);
+    if (job.packed_columns)
+      add_batches<In, IsScaled, 1, Packet<In>::kSize>(to, address, sizeof(In), rows);
   }
-  add_batches<In, Columns, 1>(to, address, stride, rows);
+  add_batches<In, IsScaled, Columns, 1>(to, address, stride, rows);
 #pragma unroll 1
   for (int left = static_cast<int>(rows); left > 0; left -= kOwnGroups) {
     Run<In, Columns> loaded[kOwnGroups];
@@ -64,7 +66,7 @@ GRADVAR_DEVICE void add_rows(FoldSums<Columns>& to, const Fold& job, const char*
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       if (i / Columns < left)
-        add_value(to, i / Columns, i % Columns, loaded[i / Columns][i % Columns]);
+        add_value<IsScaled>(to, i / Columns, i % Columns, loaded[i / Columns][i % Columns]);
     }
   }
 }
@@ -142,7 +144,11 @@ GRADVAR_DEVICE void fold(const Fold& job) {
                         (active ? scale_at(job.scale, column + c) : 1);
       sums.sums[c] = sums.squares[c] = 0;
     }
-    if (active) add_rows<In>(sums, job, top + (begin + part) * job.rows.sample_stride, rows);
+    if (active) {
+      const char* first = top + (begin + part) * job.rows.sample_stride;
+      job.scale.data ? add_rows<In, true>(sums, job, first, rows)
+                     : add_rows<In, false>(sums, job, first, rows);
+    }
 #pragma unroll
     for (int c = 0; c < Columns; ++c) shift = c == part ? sums.shifts[c] : shift;
     const double sum = total_of_own_column(sums.sums, part, job.spread);
