@@ -71,6 +71,20 @@ GRADVAR_INLINE T read_as(const char* address, Dtype dtype) {
   return value_of(raw_at<Bfloat16>(address));
 }
 
+// These two are for dense float32 or float64.
+GRADVAR_INLINE void write_as(void* data, i64 index, Dtype dtype, double value) {
+  if (dtype == Dtype::kFloat64) {
+    static_cast<double*>(data)[index] = value;
+  } else {
+    static_cast<float*>(data)[index] = static_cast<float>(value);
+  }
+}
+
+GRADVAR_INLINE double read_at(const void* data, i64 index, Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? static_cast<const double*>(data)[index]
+                                  : static_cast<const float*>(data)[index];
+}
+
 // One flat index over several array axes, innermost first. Strides are in bytes.
 struct Axes {
   int count;

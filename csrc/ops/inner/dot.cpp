@@ -22,9 +22,9 @@ void add_by_positions(Call& call, const Term& term, i64 samples, const T* direct
   const bool is_lookup = term.kind == Kind::kLookup;
   const bool keeps_right = is_lookup || term.columns <= term.rows;  // the narrower product
 
-  for (i64 first = 0; first < count; first += at_once) {
+  for_spans(count, at_once, [&](Span span) {
     const Call::Scope scope(call);
-    const Positions<T> some(call, term, {first, lesser(at_once, count - first)});
+    const Positions<T> some(call, term, span);
     const Rows& kept = keeps_right ? some.right : some.left;
     const void* table = direction;
     if (!is_lookup) {
@@ -37,7 +37,7 @@ void add_by_positions(Call& call, const Term& term, i64 samples, const T* direct
                      some.table_rows);
     add_blocks<double>(
         call, {{}, {values, Dtype::kFloat64}, {}, some.owners, {nullptr, 1}, term.factor, dots, 1});
-  }
+  });
 }
 
 template <class T>

@@ -52,7 +52,6 @@ void add_position_tile(Call& call, const Term& a, const Positions<T>& mine, cons
                        const Positions<T>& theirs, double share, const Output& output) {
   const Call::Scope scope(call);
   const i64 rows = mine.owners.count, columns = theirs.owners.count;
-  const Gram<T> rights(call, rows * columns);
   AddBlocks blocks{{},
                    {},
                    {},
@@ -76,7 +75,7 @@ void add_position_tile(Call& call, const Term& a, const Positions<T>& mine, cons
     for_each_row(call, job, rows, columns, GRADVAR_DISPATCH(lookup_pair_rows<T>));
   }
   if (a.kind == Kind::kProduct || b.kind == Kind::kProduct) {
-    blocks.second = rights.of(mine.right, theirs.right);
+    blocks.second = Gram<T>(call, rows * columns).of(mine.right, theirs.right);
   }
   add_blocks<T>(call, blocks);
 }
@@ -93,18 +92,18 @@ void add_by_positions(Call& call, const Term& a, const Term& b, const Doubt& dou
     if (term.kind == Kind::kProduct) doubt.watch(some.left, term.factor);
     doubt.watch(some.right, term.factor);
   };
-  for (i64 row = 0; row < rows; row += side) {
+  for_spans(rows, side, [&](Span strip) {
     const Call::Scope scope(call);
-    const Positions<T> mine(call, a, {row, std::min(side, rows - row)});
+    const Positions<T> mine(call, a, strip);
     watch(a, mine);
-    for (i64 column = 0; column < (&a == &b ? row : columns); column += side) {
+    for_spans(&a == &b ? strip.first : columns, side, [&](Span span) {
       const Call::Scope tile_scope(call);
-      const Positions<T> theirs(call, b, {column, std::min(side, columns - column)});
-      if (row == 0) watch(b, theirs);
+      const Positions<T> theirs(call, b, span);
+      if (strip.first == 0) watch(b, theirs);
       add_position_tile(call, a, mine, b, theirs, 1, output);
-    }
+    });
     if (&a == &b) add_position_tile(call, a, mine, a, mine, 0.5, output);
-  }
+  });
 }
 
 template <class T>
@@ -113,8 +112,7 @@ void add_by_tiles(Call& call, const std::vector<Pair>& parameters, const Output&
             width = std::min(tile_width(call), output.columns);
   const Gram<T> gram(call, height * width);
   GradientTile<T> tile(call, height * width, gram);
-  for (i64 row = 0; row < output.rows; row += height) {
-    const Span rows{row, std::min(height, output.rows - row)};
+  for_spans(output.rows, height, [&](Span rows) {
     const auto add_tile = [&](Span columns, double share) {
       add_blocks<double>(call, {{},
                                 {tile.of(parameters, rows, columns), Dtype::kFloat64},
@@ -122,15 +120,19 @@ void add_by_tiles(Call& call, const std::vector<Pair>& parameters, const Output&
                                 {nullptr, rows.count},
                                 {nullptr, columns.count},
                                 share,
-                                output.matrix + row * output.columns + columns.first,
+                                output.matrix + rows.first * output.columns + columns.first,
                                 output.columns});
     };
-    const i64 end = output.is_symmetric ? row : output.columns;
-    for (i64 column = 0; column < end; column += width) {
-      add_tile({column, std::min(width, end - column)}, 1);
-    }
+    for_spans(output.is_symmetric ? rows.first : output.columns, width,
+              [&](Span columns) { add_tile(columns, 1); });
     if (output.is_symmetric) add_tile(rows, 0.5);
-  }
+  });
+}
+
+void watch_factors(const Doubt& doubt, const Gradients& rank_one) {
+  const Term& term = rank_one.terms[0];
+  for (const View& view : {term.left, term.right})
+    doubt.watch({view, rank_one.samples}, term.factor);
 }
 
 template <class T>
@@ -150,13 +152,9 @@ void gram_of(Call& call, const std::vector<Pair>& parameters, const Output& outp
       continue;
     }
     tiled.push_back(pair);
-    for (const Gradients* side : {pair.a, pair.b}) {
-      if (!pair.is_factored()) break;
-      const Term& term = side->terms[0];
-      for (const View& view : {term.left, term.right})
-        doubt.watch({view, side->samples}, term.factor);
-      if (output.is_symmetric) break;
-    }
+    if (!pair.is_factored()) continue;
+    watch_factors(doubt, *pair.a);
+    if (!output.is_symmetric) watch_factors(doubt, *pair.b);
   }
   if (!tiled.empty()) add_by_tiles<T>(call, tiled, output);
   if (output.is_symmetric) for_each(call, AddMirror{{}, output.matrix, output.rows}, entries);
@@ -190,9 +188,8 @@ gradvar_status gradvar_gram(const gradvar_term* terms, const int32_t* term_count
                             int32_t parameters, int32_t dtype, double* gram,
                             const gradvar_context* context) {
   return run(context, [&](Call& call) {
-    std::vector<Gradients> own =
-                               per_sample::checked_parameters(call, terms, term_counts, parameters),
-                           second;
+    auto own = per_sample::checked_parameters(call, terms, term_counts, parameters);
+    std::vector<Gradients> second;
     if (others) second = per_sample::checked_parameters(call, others, other_counts, parameters);
     std::vector<Gradients>& other = others ? second : own;
     std::vector<Pair> pairs;

@@ -17,16 +17,11 @@ struct Floats {
 };
 
 GRADVAR_INLINE double read(const Floats& floats, i64 index) {
-  return floats.dtype == Dtype::kFloat64 ? static_cast<const double*>(floats.data)[index]
-                                         : static_cast<const float*>(floats.data)[index];
+  return read_at(floats.data, index, floats.dtype);
 }
 
 GRADVAR_INLINE void write(const Floats& floats, i64 index, double value) {
-  if (floats.dtype == Dtype::kFloat64) {
-    static_cast<double*>(floats.data)[index] = value;
-  } else {
-    static_cast<float*>(floats.data)[index] = static_cast<float>(value);
-  }
+  write_as(floats.data, index, floats.dtype, value);
 }
 
 // Adds the other planes of a product that was split along its depth to the first.
@@ -62,45 +57,28 @@ GRADVAR_INLINE void apply(const AddGram& job, i64 item) {
 
 // ---- Positions. Those of a term are numbered through all its pieces, sample by sample.
 
-// A run of them, from `first` on.
-struct Run {
+// For a run of them, from `first` on. An item is a place in that run.
+struct LabelPositions : InnerJob {
+  static constexpr const char* kKernel = "inner_label_positions";
   View left;  // a lookup's indices
   product::Pieces pieces;
   i64 first;
   i64 table_rows, skipped_row;  // of a lookup; a product has no table rows
-};
-
-struct Position {
-  i64 sample, piece, within;
-  i64 row;        // that a lookup takes; for a product, the position's place in the run
-  double weight;  // 0 for padding, and NaN for an index or an owner that is out of range
-};
-
-GRADVAR_INLINE Position position_at(const Run& run, i64 place) {
-  const i64 length = run.left.positions.length, slot = (run.first + place) / length;
-  Position at{run.pieces.keys ? static_cast<i64>(run.pieces.keys[slot] >> 32) : slot,
-              piece_at(run.pieces, slot), (run.first + place) % length, place,
-              weight_at(run.pieces, slot)};
-  if (!run.table_rows) return at;
-  const i64 index = index_at(run.left, at.piece, at.within);
-  const bool is_valid = index >= 0 && index < run.table_rows;
-  at.row = is_valid ? index : 0;
-  at.weight *= is_valid ? index != run.skipped_row : not_a_number();
-  return at;
-}
-
-struct LabelPositions : InnerJob {
-  static constexpr const char* kKernel = "inner_label_positions";
-  Run run;
-  i64 *samples, *rows;
-  double* weights;
+  i64* samples;
+  i64* rows;        // that a lookup takes; for a product, the place itself
+  double* weights;  // 0 for padding, and NaN for an index or an owner that is out of range
 };
 
 GRADVAR_INLINE void apply(const LabelPositions& job, i64 place) {
-  const Position at = position_at(job.run, place);
-  job.samples[place] = at.sample;
-  job.rows[place] = at.row;
-  job.weights[place] = at.weight;
+  const i64 length = job.left.positions.length, slot = (job.first + place) / length;
+  job.samples[place] = job.pieces.keys ? static_cast<i64>(job.pieces.keys[slot] >> 32) : slot;
+  job.rows[place] = place;
+  job.weights[place] = weight_at(job.pieces, slot);
+  if (!job.table_rows) return;
+  const i64 index = index_at(job.left, piece_at(job.pieces, slot), (job.first + place) % length);
+  const bool is_valid = index >= 0 && index < job.table_rows;
+  job.rows[place] = is_valid ? index : 0;
+  job.weights[place] *= is_valid ? index != job.skipped_row : not_a_number();
 }
 
 // One factor at those positions, as dense rows. An item is [position][feature].

@@ -16,12 +16,15 @@ i64 positions_at_once(const Call& call, const Term& term, i64 item_bytes, i64 mo
 template <class T>
 Positions<T>::Positions(Call& call, const Term& term, Span span) {
   const bool is_lookup = term.kind == Kind::kLookup;
-  const LabelPositions labels{
-      {},
-      {term.left, term.pieces, span.first, is_lookup ? term.rows : 0, term.skipped_row},
-      call.reserve<i64>(span.count),
-      call.reserve<i64>(span.count),
-      call.reserve<double>(span.count)};
+  const LabelPositions labels{{},
+                              term.left,
+                              term.pieces,
+                              span.first,
+                              is_lookup ? term.rows : 0,
+                              term.skipped_row,
+                              call.reserve<i64>(span.count),
+                              call.reserve<i64>(span.count),
+                              call.reserve<double>(span.count)};
   for_each(call, labels, span.count);
   const auto gathered = [&](const View& factor) {
     T* rows = call.reserve<T>(span.count * factor.features.length);

@@ -26,7 +26,7 @@ struct Positions {
   Positions(Call& call, const Term& term, Span span);
 
   Owners owners;
-  const i64* table_rows;  // as Position::row
+  const i64* table_rows;  // as LabelPositions::rows
   T *left_data, *right_data;
   Rows left, right;  // a lookup has no left
 };

@@ -43,11 +43,21 @@ class GradientTile {
   bool filled_ = false;
 };
 
-// How many samples a tile is high, if it is to occupy the whole device.
+// How many samples a tile is high, if it is to occupy the whole device: a multiple of kTileUnit.
+constexpr i64 kTileUnit = 64;
+
 inline i64 tile_height(const Call& call) {
-  return call.on_gpu() ? round_up(lesser(16 * call.multiprocessors(), 2048), 64) : 384;
+  return call.on_gpu() ? round_up(lesser(16 * call.multiprocessors(), 2048), kTileUnit)
+                       : 6 * kTileUnit;
 }
 
 inline i64 tile_width(const Call& call) { return (call.on_gpu() ? 2 : 4) * tile_height(call); }
+
+// body(span), for `count` things in runs of at most `length`.
+template <class Body>
+void for_spans(i64 count, i64 length, Body body) {
+  for (i64 first = 0; first < count; first += length)
+    body(Span{first, lesser(length, count - first)});
+}
 
 }  // namespace gradvar::inner

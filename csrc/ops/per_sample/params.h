@@ -13,19 +13,6 @@ struct PerSampleJob {
   static constexpr int kTotals = 1;
 };
 
-GRADVAR_INLINE void write_as(void* data, i64 index, Dtype dtype, double value) {
-  if (dtype == Dtype::kFloat64) {
-    static_cast<double*>(data)[index] = value;
-  } else {
-    static_cast<float*>(data)[index] = static_cast<float>(value);
-  }
-}
-
-GRADVAR_INLINE double read_at(const void* data, i64 index, Dtype dtype) {
-  return dtype == Dtype::kFloat64 ? static_cast<const double*>(data)[index]
-                                  : static_cast<const float*>(data)[index];
-}
-
 // Multiplies formed gradients by their scale. An item is [output][entry of the band].
 struct ApplyScale : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_apply_scale";

@@ -11,6 +11,8 @@
 namespace gradvar::targets {
 namespace {
 
+static_assert(kTileUnit % kGroups == 0);
+
 // Some strips of the lower triangle, each `height` rows high. Tiles start at multiples of kGroups.
 struct Strips {
   i64 height, width;  // of a tile
@@ -42,9 +44,7 @@ void add_strips(Call& call, const std::vector<Pair>& parameters, const Tally& ta
   };
   for (i64 strip = ceil_div(samples, height) - 1 - strips.first; strip >= 0; strip -= strips.step) {
     const Span rows{strip * height, std::min(height, samples - strip * height)};
-    for (i64 column = 0; column < rows.first; column += width) {
-      add_tile(rows, {column, std::min(width, rows.first - column)});
-    }
+    for_spans(rows.first, width, [&](Span columns) { add_tile(rows, columns); });
     add_tile(rows, rows);
   }
   for_each(call, FoldRows{{}, row_sums, height, tally.groups, tally.products},

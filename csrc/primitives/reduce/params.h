@@ -31,9 +31,7 @@ struct Scale {
 };
 
 GRADVAR_INLINE double scale_at(const Scale& scale, i64 parameter) {
-  if (!scale.data) return 1;
-  return scale.dtype == Dtype::kFloat64 ? static_cast<const double*>(scale.data)[parameter]
-                                        : static_cast<const float*>(scale.data)[parameter];
+  return scale.data ? read_at(scale.data, parameter, scale.dtype) : 1;
 }
 
 GRADVAR_INLINE Scale from_parameter(Scale scale, i64 first) {

@@ -3,7 +3,7 @@
 from numbers import Real
 from typing import Any
 
-from gradvar._backend import Result, Tensor, _native
+from gradvar._backend import Tensor, _native
 from gradvar._core import Tree
 from gradvar.statistics._norms import norms_of
 
@@ -14,8 +14,8 @@ def _summed(tree: Tree, weights: Tensor) -> Any:
     def total(path: tuple[Any, ...]) -> Any:
         if path in tree.leaves:
             return tree.leaves[path]._sum(weights).finish()
-        first = tree.first  # this leaf has no entries
-        return Result(first._source.library, first._device(), shapes[path], first._dtype).finish()
+        _, empty = tree.first._result(shapes[path], tree.first._dtype)
+        return empty.finish()
 
     return tree.layout.build(total)
 
