@@ -53,8 +53,9 @@ endif()
 if(with_cuda)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     # PTX alone, which the driver compiles for any card on first use and then keeps. Machine code
-    # for the usual cards would take as long to build as all the rest.
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual)
+    # for the usual cards would take as long to build as all the rest. Tensor cores take bfloat16
+    # and TF32 from 8.0 on.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual)
   endif()
   enable_language(CUDA)
 endif()

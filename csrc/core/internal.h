@@ -17,6 +17,7 @@ struct gradvar_launch {
 
 struct gradvar_launcher {
   int32_t multiprocessors;
+  int32_t architecture;  // that the kernels are compiled for, such as 90
   // Returns NULL, or a message that stays valid until the operation returns.
   const char* (*launch)(void* user, const gradvar_launch* launch);
   void* user;
@@ -35,6 +36,17 @@ GRADVAR_API gradvar_status gradvar_internal_clip_weights(double* squared_norms, 
                                                          double max_norm,
                                                          const gradvar_context* context);
 
+// totals[n] = the sum of the squares of rows[n], or with `is_linear`, of its entries.
+struct gradvar_row_totals {
+  gradvar_tensor rows;
+  double* totals;
+  int32_t is_linear;
+};
+// Many arrays at once, which a GPU takes in a few launches.
+GRADVAR_API gradvar_status gradvar_internal_row_totals(const gradvar_row_totals* arrays,
+                                                       int64_t count,
+                                                       const gradvar_context* context);
+
 // 0 if the library was built without OpenMP.
 GRADVAR_API int32_t gradvar_internal_has_threads(void);
 
@@ -43,14 +55,6 @@ GRADVAR_API gradvar_status gradvar_internal_parity_spectrum(
     const gradvar_parity_problem* problem, int32_t centred, void* factors, int64_t held,
     int64_t batch, int64_t shard, int64_t shards, double* spectrum, const gradvar_context* context);
 
-// The native launcher's CUDA runtime, so that Python can use a GPU without CuPy.
-GRADVAR_API gradvar_status gradvar_internal_cuda_devices(int32_t* count);
-GRADVAR_API gradvar_status gradvar_internal_cuda_name(int32_t device, char* name, size_t capacity);
-GRADVAR_API gradvar_status gradvar_internal_cuda_device_of(const void* data, int32_t* device);
-GRADVAR_API gradvar_status gradvar_internal_cuda_allocate(int32_t device, size_t bytes,
-                                                          void** data);
-GRADVAR_API gradvar_status gradvar_internal_cuda_free(int32_t device, void* data);
-// Copies in either direction, in order with `stream`, and waits for the copy.
-GRADVAR_API gradvar_status gradvar_internal_cuda_copy(int32_t device, void* stream, void* to,
-                                                      const void* from, size_t bytes);
+// Fails, and says why, unless the native launcher finds a GPU.
+GRADVAR_API gradvar_status gradvar_internal_check_launcher(void);
 }

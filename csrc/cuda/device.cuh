@@ -23,7 +23,7 @@
 // poison it and check its bounds.
 #ifndef GRADVAR_SHARED
 #define GRADVAR_SHARED(Type) (*reinterpret_cast<Type*>(gradvar_shared_memory))
-extern __shared__ __align__(16) unsigned char gradvar_shared_memory[];
+extern __shared__ __align__(128) unsigned char gradvar_shared_memory[];
 #endif
 
 namespace gradvar {

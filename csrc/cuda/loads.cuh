@@ -29,15 +29,16 @@ GRADVAR_DEVICE Run<In, Count> run_at(const char* address, bool wanted = true) {
   return run;
 }
 
-// A null address reads as 0.
-template <class T, int Count>
-GRADVAR_DEVICE void gather(T (&to)[Count], const char* const (&from)[Count], Dtype dtype) {
+// An equal run from each address. A null one reads as 0.
+template <class T, int Total, int Count>
+GRADVAR_DEVICE void gather(T (&to)[Total], const char* const (&from)[Count], Dtype dtype) {
+  constexpr int kSize = Total / Count;
   with_storage(dtype, [&](auto type) {
-    Run<decltype(type), 1> loaded[Count];
+    Run<decltype(type), kSize> loaded[Count];
 #pragma unroll
-    for (int i = 0; i < Count; ++i) loaded[i] = run_at<decltype(type), 1>(from[i], from[i]);
+    for (int i = 0; i < Count; ++i) loaded[i] = run_at<decltype(type), kSize>(from[i], from[i]);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) to[i] = static_cast<T>(loaded[i][0]);
+    for (int i = 0; i < Total; ++i) to[i] = static_cast<T>(loaded[i / kSize][i % kSize]);
   });
 }
 

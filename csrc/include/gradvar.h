@@ -122,6 +122,10 @@ typedef struct gradvar_term {
    * an input, and as a part of `factor`. gradvar_target_variance takes none. */
   const void* scale;
   int32_t scale_dtype; /* GRADVAR_FLOAT32 or GRADVAR_FLOAT64 */
+
+  /* Not 0 lets a GPU round two float32 factors to TF32, which has 11 significant bits, and multiply
+   * them on tensor cores. Two factors of one 16-bit dtype go there anyway, and lose nothing. */
+  int32_t allow_tf32;
 } gradvar_term;
 
 /* These two write dense, row-major gradients of `dtype`, GRADVAR_FLOAT32 or GRADVAR_FLOAT64, and

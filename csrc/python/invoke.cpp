@@ -70,7 +70,7 @@ void check(gradvar_status status) {
 void invoke(const py::object& device, const py::object& progress,
             const std::function<gradvar_status(const gradvar_context*)>& operation) {
   Callbacks callbacks{progress, py::none()};
-  gradvar_launcher launcher{0, launch, &callbacks};
+  gradvar_launcher launcher{0, 0, launch, &callbacks};
   gradvar_context context{};
   context.size = sizeof context;
   context.progress = poll;
@@ -82,7 +82,8 @@ void invoke(const py::object& device, const py::object& progress,
     context.stream = reinterpret_cast<void*>(device.attr("stream").cast<uintptr_t>());
     if (const py::object hook = device.attr("launcher")(); !hook.is_none()) {
       launcher.multiprocessors = hook[py::int_(0)].cast<int32_t>();
-      callbacks.launch = hook[py::int_(1)];
+      launcher.architecture = hook[py::int_(1)].cast<int32_t>();
+      callbacks.launch = hook[py::int_(2)];
       context.launcher = &launcher;
     }
   }

@@ -104,11 +104,14 @@ void bind_terms(py::module_& module) {
            py::arg("parameter_axes") = 0, py::arg("window") = py::none(), py::arg("groups") = 1,
            py::arg("num_embeddings") = 0, py::arg("padding_idx") = py::none(),
            py::arg("sample_ids") = py::none(), py::arg("num_samples") = 0)
-      .def("scaled",
-           [](Term term, double factor) {
-             term.view.factor *= factor;
-             return term;
-           })
+      .def(
+          "scaled",
+          [](Term term, double factor, bool allow_tf32) {
+            term.view.factor *= factor;
+            term.view.allow_tf32 |= allow_tf32;
+            return term;
+          },
+          py::arg("factor"), py::arg("allow_tf32") = false)
       .def_readonly("inputs", &Term::inputs)
       .def_readonly("grad_outputs", &Term::grad_outputs)
       .def_readonly("sample_ids", &Term::sample_ids)
@@ -168,6 +171,18 @@ void bind_terms(py::module_& module) {
     invoke(device, py::none(), [&](const gradvar_context* context) {
       return gradvar_internal_clip_weights(norms.as<double>(), norms.shape.at(0), max_norm,
                                            context);
+    });
+  });
+
+  using RowTotals = std::tuple<const Tensor*, const Tensor*, bool>;
+  module.def("row_totals", [](const py::object& device, const std::vector<RowTotals>& given) {
+    std::vector<gradvar_row_totals> arrays;
+    for (const auto& [rows, totals, is_linear] : given) {
+      arrays.push_back({described(*rows), totals->as<double>(), is_linear});
+    }
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_internal_row_totals(arrays.data(), static_cast<int64_t>(arrays.size()),
+                                         context);
     });
   });
 

@@ -29,6 +29,14 @@ Call::Call(const gradvar_context* context) : context_(checked_struct(context, "c
   }
 }
 
+int Call::architecture() const {
+  if (!architecture_) {
+    architecture_ = context_.launcher ? context_.launcher->architecture
+                                      : native_architecture(context_.device_index);
+  }
+  return architecture_;
+}
+
 i64 Call::check_tensor(const gradvar_tensor& tensor, const char* name, int least_axes,
                        bool integers) const {
   const bool known = integers ? tensor.dtype == GRADVAR_INT32 || tensor.dtype == GRADVAR_INT64

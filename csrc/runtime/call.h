@@ -30,6 +30,8 @@ class Call {
   bool on_gpu() const { return context_.device == GRADVAR_CUDA; }
   const gradvar_context& context() const { return context_; }
   int multiprocessors() const { return multiprocessors_; }
+  // What the kernels were compiled for, such as 80, which may be older than the card.
+  int architecture() const;
 
   // Refuses a tensor that this device cannot address. Returns the number of its elements.
   i64 check_tensor(const gradvar_tensor& tensor, const char* name, int least_axes,
@@ -93,6 +95,7 @@ class Call {
 
   const gradvar_context& context_;
   int multiprocessors_ = 0;
+  mutable int architecture_ = 0;  // asked for only when needed, since that loads a kernel
   bool ready_ = false;
   double reported_ = -1;
   size_t reserved_ = 0, peak_ = 0;

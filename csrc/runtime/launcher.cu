@@ -1,6 +1,7 @@
+#include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
-#include <cstdio>
 #include <string_view>
 #include <unordered_map>
 
@@ -32,19 +33,37 @@ void check(cudaError_t error, const char* action) {
   fail(GRADVAR_DEVICE_ERROR, "%s: %s", action, cudaGetErrorString(error));
 }
 
-// The caller's framework relies on the current device, so it is put back.
+// The runtime has opened the driver by the time that these are asked for.
+template <class Function>
+Function* from_driver(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  void* function = driver ? dlsym(driver, name) : nullptr;
+  if (!function) fail(GRADVAR_DEVICE_ERROR, "the NVIDIA driver has no %s", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+// The caller's framework relies on the current context, so that is put back, even if there was
+// none. Selecting the previous device instead would make a context on it, which is GPU 0 in a new
+// thread.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "finding the current GPU");
-    if (device_ != previous_) check(cudaSetDevice(device_), "selecting the GPU");
+  explicit DeviceScope(int device) {
+    int current = 0;
+    check(cudaGetDevice(&current), "finding the current GPU");
+    static const auto get = from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    static const auto set = from_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    get(&previous_);
+    if (previous_ && current == device) return;
+    check(cudaSetDevice(device), "selecting the GPU");
+    restore_ = set;
   }
   ~DeviceScope() {
-    if (device_ != previous_) cudaSetDevice(previous_);
+    if (restore_) restore_(previous_);
   }
 
  private:
-  int device_, previous_ = 0;
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
 }  // namespace
@@ -59,6 +78,13 @@ int native_multiprocessors(int device) {
   return count;
 }
 
+int native_architecture(int device) {
+  const DeviceScope scope(device);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernels().at("product_clear")), "loading a kernel");
+  return attributes.ptxVersion;
+}
+
 void native_launch(const gradvar_launch& launch, int device, void* stream) {
   const DeviceScope scope(device);
   void* arguments[] = {const_cast<void*>(launch.parameters)};
@@ -69,50 +95,9 @@ void native_launch(const gradvar_launch& launch, int device, void* stream) {
 
 }  // namespace gradvar
 
-using gradvar::check, gradvar::DeviceScope, gradvar::guarded;
-
-gradvar_status gradvar_internal_cuda_devices(int32_t* count) {
-  return guarded([&] { check(cudaGetDeviceCount(count), "looking for a GPU"); });
-}
-
-gradvar_status gradvar_internal_cuda_name(int32_t device, char* name, size_t capacity) {
-  return guarded([&] {
-    cudaDeviceProp properties;
-    check(cudaGetDeviceProperties(&properties, device), "querying the GPU");
-    std::snprintf(name, capacity, "%s", properties.name);
-  });
-}
-
-gradvar_status gradvar_internal_cuda_device_of(const void* data, int32_t* device) {
-  return guarded([&] {
-    cudaPointerAttributes attributes;
-    check(cudaPointerGetAttributes(&attributes, data), "finding an array's GPU");
-    *device = attributes.device;
-  });
-}
-
-gradvar_status gradvar_internal_cuda_allocate(int32_t device, size_t bytes, void** data) {
-  return guarded([&] {
-    const DeviceScope scope(device);
-    check(cudaMalloc(data, bytes), "allocating GPU memory");
-  });
-}
-
-gradvar_status gradvar_internal_cuda_free(int32_t device, void* data) {
-  return guarded([&] {
-    const DeviceScope scope(device);
-    // Kernels may still be using it, and cudaFree does not promise to wait for them.
-    check(cudaDeviceSynchronize(), "waiting for the GPU");
-    check(cudaFree(data), "freeing GPU memory");
-  });
-}
-
-gradvar_status gradvar_internal_cuda_copy(int32_t device, void* stream, void* to, const void* from,
-                                          size_t bytes) {
-  return guarded([&] {
-    const DeviceScope scope(device);
-    const auto queue = static_cast<cudaStream_t>(stream);
-    if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue), "copying");
-    check(cudaStreamSynchronize(queue), "waiting for the GPU");
+gradvar_status gradvar_internal_check_launcher() {
+  return gradvar::guarded([] {
+    int count = 0;
+    gradvar::check(cudaGetDeviceCount(&count), "looking for a GPU");
   });
 }

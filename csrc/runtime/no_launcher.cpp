@@ -13,17 +13,9 @@ namespace {
 }  // namespace
 
 int native_multiprocessors(int) { refuse(); }
+int native_architecture(int) { refuse(); }
 void native_launch(const gradvar_launch&, int, void*) { refuse(); }
 
 }  // namespace gradvar
 
-using gradvar::guarded, gradvar::refuse;
-
-gradvar_status gradvar_internal_cuda_devices(int32_t*) { return guarded(refuse); }
-gradvar_status gradvar_internal_cuda_name(int32_t, char*, size_t) { return guarded(refuse); }
-gradvar_status gradvar_internal_cuda_allocate(int32_t, size_t, void**) { return guarded(refuse); }
-gradvar_status gradvar_internal_cuda_device_of(const void*, int32_t*) { return guarded(refuse); }
-gradvar_status gradvar_internal_cuda_free(int32_t, void*) { return guarded(refuse); }
-gradvar_status gradvar_internal_cuda_copy(int32_t, void*, void*, const void*, size_t) {
-  return guarded(refuse);
-}
+gradvar_status gradvar_internal_check_launcher() { return gradvar::guarded(gradvar::refuse); }

@@ -1,5 +1,6 @@
 """A GPU runtime whose kernels are the installed CUDA sources, run on the host."""
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -8,7 +9,7 @@ import mmap
 import subprocess
 from pathlib import Path
 
-from gradvar._backend.runtimes import KERNEL_DIRECTORY
+from gradvar._backend.runtimes import KERNEL_DIRECTORY, Runtime
 
 _DRIVER = Path(__file__).with_name("emulator.cpp")
 # UBSan is what sees an index past a shared array, or a misaligned 16-byte access.
@@ -21,9 +22,10 @@ _FLAGS = [
 _libc = ctypes.CDLL(None)
 
 
-class Emulator:
+class Emulator(Runtime):
     name = "emulator"
     multiprocessors = 2  # few, so that small inputs go round the kernels' grid-stride loops
+    architecture = 90
 
     def __init__(self, cache, kernels=KERNEL_DIRECTORY):
         self._cache, self._kernels = Path(cache), Path(kernels)
@@ -50,7 +52,7 @@ class Emulator:
             raise RuntimeError(f"{kernel}: {error.decode()}")
 
     def launcher(self, index, stream):
-        return self.multiprocessors, self.launch
+        return self.multiprocessors, self.architecture, self.launch
 
     def device_count(self):
         return 1
@@ -60,6 +62,12 @@ class Emulator:
 
     def device_of(self, pointer):
         return 0
+
+    def current_device(self):
+        return 0
+
+    def selected(self, index):
+        return contextlib.nullcontext()
 
     def allocate(self, index, size):
         """Memory that starts as NaN and ends at an unmapped page."""
@@ -71,5 +79,5 @@ class Emulator:
         ctypes.memset(end - size, 0xFF, size)
         return end - size, memory
 
-    def copy(self, index, stream, to, source, size):
+    def copy(self, index, stream, to, source, size, peer=None):
         ctypes.memmove(to, source, size)

@@ -25,6 +25,7 @@ struct Fiber {
   State state;
   unsigned long long offered, received;
   int source_lane;
+  unsigned operands;  // how many fragments it has loaded
 };
 
 struct Kernel {
@@ -42,7 +43,7 @@ Fiber* running;
 JumpBuffer scheduler;
 Kernel kernel;
 const void* parameters;
-alignas(16) unsigned char shared_memory[kMaxSharedBytes];
+alignas(128) unsigned char shared_memory[kMaxSharedBytes];
 size_t shared_bytes;
 const char* error;
 std::mt19937_64 generator;
@@ -55,6 +56,15 @@ std::mt19937_64 generator;
 __attribute__((noinline)) void pause(State state) {
   running->state = state;
   if (!__builtin_setjmp(running->resume)) jump_to(scheduler);
+}
+
+template <class T>
+T from_lane(T value, int lane) {
+  std::memcpy(&running->offered, &value, sizeof value);
+  running->source_lane = lane;
+  pause(State::kAtShuffle);
+  std::memcpy(&value, &running->received, sizeof value);
+  return value;
 }
 
 template <class Type>
@@ -109,13 +119,10 @@ int __popcll(unsigned long long value) { return __builtin_popcountll(value); }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int distance) {
-  std::memcpy(&emulator::running->offered, &value, sizeof value);
-  emulator::running->source_lane = threadIdx.x % 32 ^ distance;
-  emulator::pause(emulator::State::kAtShuffle);
-  std::memcpy(&value, &emulator::running->received, sizeof value);
-  return value;
+  return emulator::from_lane(value, threadIdx.x % 32 ^ distance);
 }
 
+#include "fragments.h"
 #include KERNEL_SOURCE
 
 namespace emulator {
@@ -198,7 +205,7 @@ extern "C" const char* emulate(const char* name, unsigned blocks, unsigned threa
     blockIdx.x = block;
     run_block();
     if (!error) continue;
-    for (Fiber& fiber : fibers) fiber.state = State::kNew;
+    for (Fiber& fiber : fibers) fiber = {};
     break;
   }
   return error;

@@ -11,6 +11,7 @@ import pytest
 import gradvar
 from backends import FLOATS, GPUS, Backend, only
 from gradvar import per_sample
+from gradvar._backend import _native, describe
 from gradvar._backend.runtimes import KERNEL_DIRECTORY
 from networks import make_network
 
@@ -61,9 +62,36 @@ def layers(backend, dtype):
         per_sample.bias(given(1, 1100)).materialize(),
         tied.squared_norms(),
         gradvar.squared_norms(per_sample.dense(given(19, 7), given(19, 5)), scale=given(5, 7)),
+        gradvar.snr(per_sample.scale(given(3, 40, 7), given(3, 40, 7)), scale=given(7)).noise,
         # Large enough for the fused product on a card of 160 multiprocessors.
         gradvar.moments(per_sample.dense(given(2, 3, 410), given(2, 3, 401))).variance,
         *everything(per_sample.dense(given(5, 70), given(5, 90), **ragged)),
+    ]
+
+
+def deep_layers(backend, dtype):
+    def given(*shape):
+        return backend.put(normal(dtype, *shape))
+
+    def tied(rows, length):
+        tokens = backend.put(np.arange(2 * length).reshape(2, length) * 7 % 11)
+        table = per_sample.embedding(tokens, given(2, length, rows + 3), rows)
+        return table + per_sample.dense(given(2, length, rows + 3), given(2, length, rows))
+
+    layer = per_sample.dense(given(2, 70, 136), given(2, 70, 75))
+    tokens = backend.put(np.arange(2100).reshape(3, 700) * 7 % 11)
+    rows = describe(given(2, 17000), "rows")
+    totals = rows.device.empty((2,), "float64")
+    _native.row_totals(rows.device, [(rows.tensor, totals, False)])
+    return [
+        layer.materialize(),
+        layer.squared_norms(),
+        gradvar.moments(per_sample.dense(given(2, 17, 410), given(2, 17, 401))).variance,
+        tied(70, 70).squared_norms(),
+        (tied(700, 5) + tied(700, 4)).squared_norms(),
+        per_sample.bias(given(3, 70, 36)).materialize(),
+        per_sample.embedding(tokens, given(3, 700, 2), 11).squared_norms(),
+        rows.device.download(totals),
     ]
 
 
@@ -116,6 +144,7 @@ CASES = [(arrays, dtype) for dtype in FLOATS] + [
     for calls in (large_arrays, layers, inner_products, parities, transforms, targets)
     for dtype in FLOATS[:2]
 ]
+CASES += [(deep_layers, dtype) for dtype in FLOATS[:3]]
 
 
 def check(backend, calls, dtype):

@@ -139,7 +139,7 @@ def test_bad_settings(name, monkeypatch):
 
 
 def test_cuda_without_a_gpu_says_what_is_missing():
-    if not all(map(runtimes._obstacle, runtimes.RUNTIMES.values())):
+    if not all(map(runtimes.obstacle, runtimes.RUNTIMES.values())):
         pytest.skip("this machine has a GPU")
     with pytest.raises(
         RuntimeError, match=r"native launcher: .*(driver|nvcc|GPU|device).*cupy.*'cpu'"

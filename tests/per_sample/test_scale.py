@@ -33,7 +33,7 @@ def check(backend, gradients, expected, scale, tolerance=None):
     state = Accumulator.empty(leaf._device(), scale.size)
     for _ in range(2):  # the second adds to a running state, as C callers do
         state.update(leaf)
-    mean, deviations, _ = state.on_host()
+    mean, deviations, _ = map(state.device.download, state.arrays)
     step, variance = tolerance * np.abs(scaled).max(), scaled.var(0).ravel()
     np.testing.assert_allclose(mean, scaled.mean(0).ravel(), rtol=0, atol=step)
     error = np.abs(deviations / state.count - variance)

@@ -1,46 +1,40 @@
 // The fused product on a GPU. A block takes a tile through all the samples, and each thread keeps
-// the statistics of its 4 x 4 entries in registers.
+// the statistics of its 16 entries in registers.
 #pragma once
 
-#include "ops/per_sample/fused_jobs.h"
+#include "ops/per_sample/cuda_lookups.cuh"
 #include "primitives/product/cuda_product.cuh"
 
 namespace gradvar::per_sample {
 
-template <class T>
-using FusedEntries = product::Entries<T, kFusedSide>;
-
-// body(r, c, the entry's index in the band), for this thread's entries within the tile.
-template <class T, class Body>
-GRADVAR_DEVICE void for_own_entries(const product::Band& band, const product::Tile& tile,
-                                    Body body) {
-  using Own = FusedEntries<T>;
-  const i64 corner = (tile.first_row - band.first_row) * band.columns + tile.first_column;
-#pragma unroll
-  for (int i = 0; i < Own::kCount * Own::kCount; ++i) {
-    const int r = i / Own::kCount, c = i % Own::kCount, row = Own::row(r), column = Own::column(c);
-    if (row < tile.rows && column < tile.columns) body(r, c, corner + row * band.columns + column);
-  }
-}
-
-template <class T>
+template <class Engine>
 GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
-  using Own = FusedEntries<T>;
+  using T = typename Engine::Value;
+  using Own = product::EntriesOf<Engine>;
+  using Shared = FusedShared<typename Engine::Shared, T, kFusedSide>;
   constexpr bool kIsChecked = sizeof(T) == 4;
-  auto& shared = GRADVAR_SHARED(FusedShared<T>);
+  auto& shared = GRADVAR_SHARED(Shared);
   const Fused& job = parameters.job;
   const product::Band& band = job.product.target.band;
   const int samples = static_cast<int>(job.product.target.samples);
   if (!kIsChecked && parameters.redo && !parameters.redo[blockIdx.x]) return;
   double* const norms = job.tile_norms + static_cast<i64>(blockIdx.x) * samples;
   if (const product::Tile first = tile_at(job.product, job.tiling, blockIdx.x); first.rows > 0) {
+    Engine::prepare(shared.product);
     start_tile(shared.product, job.product, first);
   } else {
     if (static_cast<int>(threadIdx.x) < samples) norms[threadIdx.x] = 0;
     if (kIsChecked && threadIdx.x == 0) parameters.redo[blockIdx.x] = 0;
     return;
   }
-  const product::Tile& tile = shared.product.tile;
+  // body(i, the entry's index in the band)
+  const auto for_entries = [&](auto body) {
+    const product::Tile& tile = shared.product.tile;
+    const i64 corner = (tile.first_row - band.first_row) * band.columns + tile.first_column;
+    product::for_own_entries<Engine>(shared.product, [&](int i, int row, int column) {
+      body(i, corner + row * band.columns + column);
+    });
+  };
   const double factor = job.product.factor / kLift<T>;
   const int step = parameters.group_sums ? reduce::kGroups : 1;
 
@@ -53,21 +47,21 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
     Own sums = {};
     for (int sample = group; sample < samples; sample += step) {
       const product::Target alone{sample + 1, 1, nullptr, {}, nullptr, false, nullptr};
-      const Own gradient =
-          multiply(shared.product, job.product, parameters.loadings, alone, sample, kLift<T>);
+      Own gradient = Engine::multiply(shared.product, job.product, parameters.reading,
+                                      {alone, sample}, kLift<T>);
+      add_lookups<Engine>(gradient, shared, parameters.lookups, sample, 1 / factor);
       const T share = 1 / static_cast<T>(++seen);
       T squares = 0;
 #pragma unroll
-      for (int i = 0; i < Own::kCount * Own::kCount; ++i) {
-        const int r = i / Own::kCount, c = i % Own::kCount;
-        squares += gradient.at[r][c] * gradient.at[r][c];
-        sums.at[r][c] += gradient.at[r][c];
-        add_sample(gradient.at[r][c], share, means.at[r][c], deviations.at[r][c]);
+      for (int i = 0; i < Own::kCount; ++i) {
+        squares += gradient.at[i] * gradient.at[i];
+        sums.at[i] += gradient.at[i];
+        add_sample(gradient.at[i], share, means.at[i], deviations.at[i]);
       }
       if (job.scale.data) {
         squares = 0;
-        for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
-          const T scaled = scale(entry) * gradient.at[r][c];
+        for_entries([&](int i, i64 entry) {
+          const T scaled = scale(entry) * gradient.at[i];
           squares += scaled * scaled;
         });
       }
@@ -76,32 +70,32 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
       if (threadIdx.x == 0) norms[sample] = norm / (kLift<T> * kLift<T>);
     }
     if (!parameters.group_sums) continue;
-    for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
+    for_entries([&](int i, i64 entry) {
       write_as(parameters.group_sums, group * band.rows * band.columns + entry, job.sum_dtype,
-               factor * scale(entry) * sums.at[r][c]);
+               factor * scale(entry) * sums.at[i]);
     });
   }
 
   const reduce::State& state = job.state;
   if constexpr (kIsChecked) {
-    for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
+    for_entries([&](int i, i64 entry) {
       if (!state.deviations) return;
       const double own = factor * scale(entry);
       const double earlier = state.count && own != 0 ? state.deviations[entry] / (own * own) : 0;
-      is_sound &= are_sound_moments(samples, means.at[r][c], deviations.at[r][c], earlier);
+      is_sound &= are_sound_moments(samples, means.at[i], deviations.at[i], earlier);
     });
     const bool redo = block_sum(!is_sound, shared.scratch) > 0;
     if (threadIdx.x == 0) parameters.redo[blockIdx.x] = redo;
     if (redo) return;
   }
-  for_own_entries<T>(band, tile, [&](int r, int c, i64 entry) {
+  for_entries([&](int i, i64 entry) {
     if (job.sum) {
       const double earlier = job.adds_to_sum ? read_at(job.sum, entry, job.sum_dtype) : 0;
-      write_as(job.sum, entry, job.sum_dtype, earlier + samples / kLift<T> * means.at[r][c]);
+      write_as(job.sum, entry, job.sum_dtype, earlier + samples / kLift<T> * means.at[i]);
     }
     if (state.mean) {
       const double own = factor * scale(entry);
-      merge(state, entry, samples, rounded(own * means.at[r][c]), own * own * deviations.at[r][c]);
+      merge(state, entry, samples, rounded(own * means.at[i]), own * own * deviations.at[i]);
     }
   });
 }

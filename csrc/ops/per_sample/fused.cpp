@@ -1,8 +1,8 @@
-// How the fused product is cut into CPU tasks, and into launches.
+// How the fused product is cut into rounds, and on a CPU into tasks.
 #include <algorithm>
 
 #include "ops/per_sample/cpu.h"
-#include "ops/per_sample/steps.h"
+#include "ops/per_sample/gpu_plan.h"
 #include "primitives/product/steps.h"
 #include "runtime/each.h"
 
@@ -13,32 +13,7 @@ using reduce::kGroups;
 
 // Merging a slab into the results costs about as much as a product of depth 100.
 constexpr double kLeastSlabDepth = 1024;
-constexpr i64 kRoundSamples = 16 * kSlabSamples;  // of a CPU's call, which bounds its workspace
-
-const Term& product_of(const Gradients& gradients) {
-  return *std::find_if(gradients.terms.begin(), gradients.terms.end(),
-                       [](const Term& term) { return term.kind == Kind::kProduct; });
-}
-
-Fused job_of(const Gradients& gradients, product::Band band, const Outputs& outputs) {
-  const Term& term = product_of(gradients);
-  const Outputs own = outputs.from_band(band, gradients.is_double);
-  return {term.product({gradients.samples, 1, nullptr, band, nullptr, false, nullptr}),
-          {},
-          gradients.scale_of(band),
-          own.sum,
-          gradients.is_double ? Dtype::kFloat64 : Dtype::kFloat32,
-          own.adds_to_sum,
-          own.state,
-          nullptr};
-}
-
-void join_tiles(Call& call, const Fused& job, i64 tiles, double* norms, bool accumulate) {
-  const i64 samples = job.product.target.samples;
-  const double factor = job.product.factor;
-  reduce_each(call, JoinTiles{{}, job.tile_norms, samples, factor * factor, norms, accumulate},
-              samples, tiles);
-}
+constexpr i64 kRoundSamples = 16 * kSlabSamples;  // this bounds the workspace
 
 template <class T>
 void run_on_cpu(Call& call, const Gradients& gradients, const Outputs& outputs) {
@@ -47,14 +22,14 @@ void run_on_cpu(Call& call, const Gradients& gradients, const Outputs& outputs) 
   for (const Term& term : gradients.terms) {
     if (term.kind == Kind::kLookup) lookups.push_back(sorted_tokens(call, term, gradients.samples));
   }
-  FusedTasks tasks{job_of(gradients, gradients.whole(), outputs), outputs.groups, lookups.data(),
+  FusedTasks tasks{fused_job(gradients, gradients.whole(), outputs), outputs.groups, lookups.data(),
                    static_cast<i64>(lookups.size())};
   Fused& job = tasks.job;
   const i64 samples = gradients.samples;
   // Every slab starts with the same group, so that tasks come to each group's turn together.
   const i64 unit = outputs.groups.sums ? kGroups : 1;
   const auto deep_slabs =
-      static_cast<i64>(samples * product_of(gradients).mean_depth() / kLeastSlabDepth);
+      static_cast<i64>(samples * gradients.first_product().mean_depth() / kLeastSlabDepth);
   const i64 most_slabs = std::clamp(deep_slabs, 1LL, ceil_div(samples, unit));
   const product::CpuPlan plan =
       product::plan_for_cpu(job.product, product::kTileRowBytes / sizeof(T), most_slabs);
@@ -84,66 +59,57 @@ void run_on_cpu(Call& call, const Gradients& gradients, const Outputs& outputs) 
   join_tiles(call, job, tasks.tiles, outputs.norms, outputs.adds_to_norms);
 }
 
-// Blocks cannot take turns at the buckets, so the groups' sums pass through a buffer.
-template <class T>
-void run_on_gpu(Call& call, const Gradients& gradients, const Outputs& outputs) {
-  const i64 groups = outputs.groups.sums ? std::min<i64>(kGroups, gradients.samples) : 0;
-  const i64 rows =
-      groups ? Chunk(call, gradients.slice(0, groups), groups, sizeof(T)).rows : gradients.rows;
-  for_bands(gradients, rows, [&](product::Band band) {
-    const Call::Scope scope(call);
-    const i64 width = band.rows * band.columns;
-    Fused job = job_of(gradients, band, outputs);
-    job.tiling = tiling_of(job.product, kFusedSide, kFusedSide);
-    const i64 tiles = tile_count(job.product, job.tiling);
-    job.tile_norms = call.reserve<double>(tiles * gradients.samples);
-    T* group_sums = groups ? call.reserve<T>(groups * width) : nullptr;
-    int* redo = sizeof(T) == 4 ? call.reserve<int>(tiles) : nullptr;
-    const auto launch = [&](auto type, const char* name) {
-      using In = decltype(type);
-      FusedParameters parameters{job, {}, group_sums, redo};
-      product::choose_loadings(job.product, 16 / sizeof(In), parameters.loadings);
-      call.launch({PerSampleJob::kSource, name, product::kThreads, sizeof(FusedShared<In>)}, tiles,
-                  parameters);
-    };
-    if (sizeof(T) == 4) launch(float{}, "per_sample_fused_f32");
-    launch(double{}, "per_sample_fused_f64");
-    join_tiles(call, job, tiles, outputs.norms, outputs.adds_to_norms || band.first_row > 0);
-    if (!groups) return;
-    reduce::Groups own = outputs.from_band(band, gradients.is_double).groups;
-    own.energies = nullptr;  // these rows are not samples
-    reduce::fold(call, dense_rows(group_sums, width), groups,
-                 {0, call.reserve<double>(width), nullptr}, own);
-  });
-}
-
 }  // namespace
 
-bool suits_fusing(const Call& call, const Gradients& gradients) {
-  // On a GPU a block goes through all the samples of its tile, so a small parameter would leave
-  // most of the card idle. Its gradients are formed instead, which is one product too.
-  if (call.on_gpu()) {
-    return gradients.only(Kind::kProduct) &&
-           gradients.parameters() >= call.multiprocessors() * kFusedSide * 16;
-  }
+Fused fused_job(const Gradients& gradients, product::Band band, const Outputs& outputs) {
+  const Term& term = gradients.first_product();
+  const Outputs own = outputs.from_band(band, gradients.is_double);
+  return {term.product({gradients.samples, 1, nullptr, band, nullptr, false, nullptr}),
+          {},
+          gradients.scale_of(band),
+          own.sum,
+          gradients.is_double ? Dtype::kFloat64 : Dtype::kFloat32,
+          own.adds_to_sum,
+          own.state,
+          nullptr};
+}
+
+void join_tiles(Call& call, const Fused& job, i64 tiles, double* norms, bool accumulate) {
+  const i64 samples = job.product.target.samples;
+  const double factor = job.product.factor;
+  reduce_each(call, JoinTiles{{}, job.tile_norms, samples, factor * factor, norms, accumulate},
+              samples, tiles);
+}
+
+bool suits_fusing(const Call& call, const Gradients& gradients, bool has_moments) {
   size_t lookups = 0;
   for (const Term& term : gradients.terms) {
     lookups += term.kind == Kind::kLookup && kRoundSamples * term.positions() < 1LL << 31;
   }
-  return gradients.has_product() && lookups + 1 == gradients.terms.size() &&
-         (!lookups || !product_of(gradients).right.windowed);
+  if (!gradients.has_product() || lookups + 1 != gradients.terms.size()) return false;
+  if (!call.on_gpu()) return !lookups || !gradients.first_product().right.windowed;
+  // For moments a block goes through all the samples of its tile, so a small parameter would leave
+  // most of the card idle. Its gradients are formed instead, which is one product too.
+  return lookups <= kMostLookups &&
+         (!has_moments || gradients.parameters() >= call.multiprocessors() * kFusedSide * 16);
+}
+
+// Each tile keeps a norm for each sample of a round.
+i64 samples_per_fusing(const Call& call, const Gradients& gradients, bool has_moments) {
+  if (call.on_gpu() && has_moments) return kSlabSamples;
+  const i64 tiles = gradients.rows / gradients.first_product().group_rows +
+                    (gradients.parameters() >> (call.on_gpu() ? 12 : 15));
+  const i64 slabs = chunk_bytes(call) / (8 * tiles * kSlabSamples);
+  return std::clamp(slabs * kSlabSamples, kSlabSamples, kRoundSamples);
 }
 
 void fuse(Call& call, const Gradients& gradients, const Outputs& outputs) {
   const Call::Scope scope(call);
-  // Each tile keeps a norm for each sample of a round.
-  const i64 tiles =
-      gradients.rows / product_of(gradients).group_rows + (gradients.parameters() >> 15);
-  const i64 slabs = call.on_gpu() ? 1 : chunk_bytes(call) / (8 * tiles * kSlabSamples);
-  const i64 round = std::clamp(slabs * kSlabSamples, kSlabSamples, kRoundSamples);
+  const i64 round = samples_per_fusing(call, gradients, outputs.state.mean);
   double* spare_norms = call.reserve<double>(std::min(round, gradients.samples));
-  const auto run = call.on_gpu() ? (gradients.is_double ? run_on_gpu<double> : run_on_gpu<float>)
-                                 : (gradients.is_double ? run_on_cpu<double> : run_on_cpu<float>);
+  const auto run = call.on_gpu()         ? fuse_on_gpu
+                   : gradients.is_double ? run_on_cpu<double>
+                                         : run_on_cpu<float>;
   for_slices(gradients, round, [&](const Gradients& slice, i64 first) {
     Outputs own = outputs.from_sample(first);
     if (!own.norms) own.norms = spare_norms;

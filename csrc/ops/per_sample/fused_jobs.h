@@ -3,6 +3,8 @@
 #pragma once
 
 #include "ops/per_sample/moment_jobs.h"
+#include "ops/per_sample/norm_jobs.h"
+#include "ops/per_sample/token_jobs.h"
 
 namespace gradvar::per_sample {
 
@@ -54,32 +56,57 @@ struct JoinTiles : PerSampleJob {
   double factor;
   double* norms;
   bool accumulate;
+  Doubts doubts = {};  // whose norms stand for the samples that were not wanted
 };
 
 GRADVAR_INLINE void add(const JoinTiles& job, i64 n, i64 tile, Totals& totals) {
-  totals.at[0] += job.tile_norms[tile * job.samples + n];
+  if (is_wanted(job.doubts, n)) totals.at[0] += job.tile_norms[tile * job.samples + n];
 }
 
 GRADVAR_INLINE void finish(const JoinTiles& job, i64 n, const Totals& totals) {
-  job.norms[n] = (job.accumulate ? job.norms[n] : 0) + job.factor * totals.at[0];
+  const double norm = is_wanted(job.doubts, n) ? job.factor * totals.at[0] : job.doubts.norms[n];
+  job.norms[n] = (job.accumulate ? job.norms[n] : 0) + norm;
 }
 
 // ---- CUDA
 
-// A thread holds four numbers for each of its entries, so it has fewer than a plain product's.
+// Those of a tied table. A launch's parameters have room for few.
+constexpr int kMostLookups = 2, kStripRows = 16;
+
+struct Lookups {
+  Tokens tokens[kMostLookups];
+  int count;
+};
+
+// For moments a thread holds four numbers for each of its entries, so it has fewer of those.
 constexpr int kFusedSide = 64;
 
 struct FusedParameters {
   Fused job;
-  product::Loading loadings[2];
+  product::Reading reading;
+  Lookups lookups;
   void* group_sums;  // [sample % kGroups][row][column] of sum_dtype, with the factor; or null
   int* redo;         // [tile]: written by the float32 kernel, and a condition for the float64 one
 };
 
-template <class T>
+// The fused product without moments.
+struct NormsParameters {
+  product::Product product;  // its target's data is null, or takes each slab's sum
+  product::Tiling tiling = {};
+  product::Reading reading = {};
+  Lookups lookups = {};
+  Scale scale = {};
+  Doubts doubts = {};  // with these, a slab is one sample
+  int tiles = 0, parts = 0, samples = 0, slab_samples = 0;
+  double* part_norms = nullptr;  // [part][sample], without the factor
+};
+
+template <class EngineShared, class T, int Side>
 struct FusedShared {
-  product::ProductShared<T, kFusedSide> product;
+  EngineShared product;
   double scratch[product::kThreads / 32];
+  int starts[kStripRows];
+  T strip[kStripRows * Side];
 };
 
 }  // namespace gradvar::per_sample

@@ -187,7 +187,8 @@ template <class T>
 void add_product_statistics(Call& call, const Gradients& gradients, const Outputs& outputs,
                             const void* batch_sum) {
   const bool by_sums = prefers_sums(call, gradients, outputs);
-  if (!by_sums && suits_fusing(call, gradients)) return fuse(call, gradients, outputs);
+  if (!by_sums && suits_fusing(call, gradients, outputs.state.mean))
+    return fuse(call, gradients, outputs);
   if (outputs.sum && gradients.scale.data) {  // all that is formed from here on has the scale
     form_sum<T>(call, gradients, gradients.whole(), outputs.sum, outputs.adds_to_sum);
     if (!outputs.state.mean) {

@@ -83,9 +83,7 @@ GRADVAR_INLINE void apply(const LookupGram& job, i64 item) {
 }
 
 // A sample's norm gains weight * <left, right>, and its scale the same with absolute values.
-struct GramProduct : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_gram_product";
-  static constexpr int kTotals = 4;
+struct GramProduct {
   const void *left, *right;
   Dtype dtype;
   i64 entries;
@@ -101,11 +99,6 @@ GRADVAR_INLINE void add_pair(double left, double right, Totals& totals) {
   totals.at[3] += right * right;
 }
 
-GRADVAR_INLINE void add(const GramProduct& job, i64 sample, i64 i, Totals& totals) {
-  add_pair(read_at(job.left, sample * job.entries + i, job.dtype),
-           read_at(job.right, sample * job.entries + i, job.dtype), totals);
-}
-
 GRADVAR_INLINE void finish(const GramProduct& job, i64 sample, const Totals& totals) {
   // A term's own Gram matrix this small may have underflowed in float32.
   const bool tiny =
@@ -115,29 +108,89 @@ GRADVAR_INLINE void finish(const GramProduct& job, i64 sample, const Totals& tot
   job.scales[sample] = (job.accumulate ? job.scales[sample] : 0) + scale;
 }
 
-// The same for one ragged product on a GPU, in float64 and with no Gram matrix in memory. A sample
-// with more than kMostPaired positions gets an infinite scale, and so is formed instead.
+// On a GPU each sample's totals are found in parts, so that a few samples can occupy the card.
+constexpr i64 kGramPartEntries = 8192;
+
+// An item is [sample][part].
+struct GramParts : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_gram_parts";
+  static constexpr int kTotals = 4;
+  GramProduct product;
+  int planes[2];  // that the left and the right matrices are the sums of
+  i64 samples, parts;
+  Totals* totals;
+};
+
+GRADVAR_INLINE void add(const GramParts& job, i64 item, i64 i, Totals& totals) {
+  const GramProduct& product = job.product;
+  const auto parts = static_cast<unsigned>(job.parts), index = static_cast<unsigned>(item);
+  const i64 entry = index % parts * kGramPartEntries + i;
+  if (entry >= product.entries) return;
+  const auto summed = [&](const void* data, int planes) {
+    double sum = 0;
+    for (int plane = 0; plane < planes; ++plane) {
+      sum += read_at(data, (plane * job.samples + index / parts) * product.entries + entry,
+                     product.dtype);
+    }
+    return sum;
+  };
+  add_pair(summed(product.left, job.planes[0]), summed(product.right, job.planes[1]), totals);
+}
+
+GRADVAR_INLINE void finish(const GramParts& job, i64 item, const Totals& totals) {
+  job.totals[item] = totals;
+}
+
+// An item is a sample.
+struct JoinGrams : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_join_grams";
+  static constexpr int kTotals = 4;
+  GramProduct product;
+  i64 parts;
+  const Totals* totals;
+};
+
+GRADVAR_INLINE void add(const JoinGrams& job, i64 sample, i64 part, Totals& totals) {
+  for (int k = 0; k < 4; ++k) totals.at[k] += job.totals[sample * job.parts + part].at[k];
+}
+
+GRADVAR_INLINE void finish(const JoinGrams& job, i64 sample, const Totals& totals) {
+  finish(job.product, sample, totals);
+}
+
+// The first two totals for one product with few positions, in float64 and with no Gram matrix in
+// memory. A sample with more than kMostPaired gets an infinite scale, and so is formed instead.
 constexpr i64 kMostPaired = 64;
 constexpr int kPairThreads = 128;
 
 struct PairNorms {
   View left, right;
   product::Pieces pieces;
-  double factor;
   i64 samples;
-  double *norms, *scales;
+  int parts;
+  Totals* totals;  // [sample][part]
 };
-
-GRADVAR_INLINE void put_pairs(const PairNorms& job, i64 sample, double norm, double scale) {
-  job.norms[sample] = job.factor * job.factor * norm;
-  job.scales[sample] = job.factor * job.factor * scale;
-}
 
 struct PairShared {
   double scratch[kPairThreads / 32];
 };
 
-// Asks for the gradients to be formed after all where a norm has cancelled or left the range.
+// Whether a norm has cancelled or left the range.
+GRADVAR_INLINE bool is_doubtful(double norm, double scale) {
+  return !(scale <= 64 * norm && scale < infinity());
+}
+
+// Norms that have been found already. A step that is given them takes only the doubtful samples.
+struct Doubts {
+  bool is_given;
+  const double *norms, *scales;
+};
+
+GRADVAR_INLINE bool is_wanted(const Doubts& doubts, i64 n) {
+  return !doubts.is_given || is_doubtful(doubts.norms[n], doubts.scales[n]);
+}
+
+// Asks for the gradients to be formed after all if any norm is doubtful.
 struct CheckNorms : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_check_norms";
   const double *norms, *scales;
@@ -145,7 +198,7 @@ struct CheckNorms : PerSampleJob {
 };
 
 GRADVAR_INLINE void add(const CheckNorms& job, i64, i64 n, Totals& totals) {
-  totals.at[0] += !(job.scales[n] <= 64 * job.norms[n] && job.scales[n] < infinity());
+  totals.at[0] += is_doubtful(job.norms[n], job.scales[n]);
 }
 
 GRADVAR_INLINE void finish(const CheckNorms& job, i64, const Totals& totals) {

@@ -2,7 +2,8 @@
 #include <algorithm>
 
 #include "ops/per_sample/cpu.h"
-#include "ops/per_sample/steps.h"
+#include "ops/per_sample/gpu_plan.h"
+#include "primitives/product/gpu_plan.h"
 #include "primitives/product/steps.h"
 #include "runtime/each.h"
 
@@ -65,16 +66,12 @@ void add_own_grams(Call& call, const Term& term, i64 samples, GramProduct produc
   }
 }
 
-// gram[sample][position of a][position of b] = the inner product over features.
+// Into workspace that stays reserved.
 template <class T>
-void form_gram(Call& call, const View& a, const View& b, i64 samples, T* gram) {
-  const product::Band band{0, a.positions.length, b.positions.length};
-  product::run<T>(call, product::Product{transposed(a),
-                                         transposed(b),
-                                         1,
-                                         band.rows,
-                                         {samples, samples, nullptr, band, gram, false, nullptr},
-                                         &a == &b});
+product::Product formed(Call& call, product::Product job) {
+  job.target.data = call.reserve<T>(job.planes * job.target.outputs * width_of(job.target));
+  product::run<T>(call, job);
+  return job;
 }
 
 i64 longest(const Gradients& gradients) {
@@ -85,7 +82,7 @@ i64 longest(const Gradients& gradients) {
 
 // Forms the gradients in float64 after all, where a norm has cancelled or left the range. In small
 // slices, so that one such sample has few others formed with it.
-void redo_doubtful(Call& call, const Gradients& gradients, double* norms, const double* scales) {
+void form_doubtful(Call& call, const Gradients& gradients, double* norms, const double* scales) {
   const Call::Scope scope(call);
   int* redo = call.reserve<int>(1);
   const auto check = [&](i64 first, i64 samples) {
@@ -105,6 +102,43 @@ void redo_doubtful(Call& call, const Gradients& gradients, double* norms, const 
              });
 }
 
+// norms (+)= `found`, or where that is doubtful, a norm from float64 gradients.
+void put_checked(Call& call, const Gradients& gradients, double* found, const double* scales,
+                 double* norms, bool accumulate) {
+  if (call.on_gpu() && suits_fusing(call, gradients, false)) {
+    return redo_norms_on_gpu(call, gradients, {true, found, scales}, norms, accumulate);
+  }
+  form_doubtful(call, gradients, found, scales);
+  for_each(call, PutNorms{{}, found, nullptr, norms, accumulate}, gradients.samples);
+}
+
+// What `product` gets from the Gram matrices of two terms, of which only the first may be the one
+// lookup.
+template <class T>
+void add_grams(Call& call, const Term& a, const Term& b, i64 samples, GramProduct product) {
+  const Call::Scope scope(call);
+  product::Product left{};
+  if (a.kind == Kind::kLookup) {
+    left.target.data = call.reserve<T>(samples * product.entries);
+    for_each_row(call,
+                 LookupGram{{}, a.lookup(), b.left, b.skipped_row, left.target.data, kDtype<T>},
+                 samples * a.positions(), b.positions(), GRADVAR_DISPATCH(lookup_gram_rows<T>));
+  } else {
+    left = formed<T>(call, gram_job<T>(call, a, a.left, b.left, samples));
+  }
+  const product::Product right = formed<T>(call, gram_job<T>(call, a, a.right, b.right, samples));
+  product.left = left.target.data;
+  product.right = right.target.data;
+  if (!call.on_gpu()) {
+    return for_rows(call, product, samples, product.entries, GRADVAR_DISPATCH(gram_products<T>));
+  }
+  const i64 parts = ceil_div(product.entries, kGramPartEntries);
+  Totals* totals = call.reserve<Totals>(samples * parts);
+  reduce_each(call, GramParts{{}, product, {left.planes, right.planes}, samples, parts, totals},
+              samples * parts, std::min(product.entries, kGramPartEntries));
+  reduce_each(call, JoinGrams{{}, product, parts, totals}, samples, parts);
+}
+
 // |sum of L^T R|^2 is the sum, over pairs of terms, of <L L'^T, R R'^T>.
 template <class T>
 void norms_by_grams(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
@@ -112,7 +146,6 @@ void norms_by_grams(Call& call, const Gradients& gradients, double* norms, bool 
   const i64 largest = longest(gradients) * longest(gradients);
   const i64 samples =
       std::clamp<i64>(chunk_bytes(call) / (2 * largest * sizeof(T) + 64), 1, gradients.samples);
-  T *left = call.reserve<T>(samples * largest), *right = call.reserve<T>(samples * largest);
   double *own_norms = call.reserve<double>(samples), *scales = call.reserve<double>(samples);
   for_slices(gradients, samples, [&](const Gradients& slice, i64 first) {
     for (size_t i = 0; i < slice.terms.size(); ++i) {
@@ -121,28 +154,13 @@ void norms_by_grams(Call& call, const Gradients& gradients, double* norms, bool 
         const Term &a = slice.terms[swap ? j : i], &b = slice.terms[swap ? i : j];
         const i64 entries = a.positions() * b.positions();
         const double weight = (i == j ? 1 : 2) * a.factor * b.factor;
-        const GramProduct job{{},     left,   right, kDtype<T>, entries,
-                              weight, i == j, i > 0, own_norms, scales};
-        if (i == j && suits_own_grams(call, a)) {
-          add_own_grams<T>(call, a, slice.samples, job);
-          continue;
-        }
-        if (a.kind == Kind::kLookup) {
-          for_each_row(call, LookupGram{{}, a.lookup(), b.left, b.skipped_row, left, kDtype<T>},
-                       slice.samples * a.positions(), b.positions(),
-                       GRADVAR_DISPATCH(lookup_gram_rows<T>));
-        } else {
-          form_gram(call, a.left, b.left, slice.samples, left);
-        }
-        form_gram(call, a.right, b.right, slice.samples, right);
-        call.on_gpu()
-            ? reduce_each(call, job, slice.samples, entries)
-            : for_rows(call, job, slice.samples, entries, GRADVAR_DISPATCH(gram_products<T>));
+        const GramProduct job{nullptr, nullptr, kDtype<T>, entries, weight,
+                              i == j,  i > 0,   own_norms, scales};
+        i == j&& suits_own_grams(call, a) ? add_own_grams<T>(call, a, slice.samples, job)
+                                          : add_grams<T>(call, a, b, slice.samples, job);
       }
     }
-    redo_doubtful(call, slice, own_norms, scales);
-    for_each(call, PutNorms{{}, own_norms, nullptr, advanced(norms, first), accumulate},
-             slice.samples);
+    put_checked(call, slice, own_norms, scales, advanced(norms, first), accumulate);
   });
 }
 
@@ -150,17 +168,28 @@ void norms_by_pairs(Call& call, const Gradients& gradients, double* norms, bool 
   const Call::Scope scope(call);
   const Term& term = gradients.terms[0];
   const i64 samples = gradients.samples;
+  const auto pairs = static_cast<i64>(term.mean_depth() * (term.mean_depth() + 1) / 2);
+  const i64 parts =
+      std::min(ceil_div(16 * call.multiprocessors(), samples), pairs / (kPairThreads / 32) + 1);
   const PairNorms job{term.left,
                       term.right,
                       term.pieces,
-                      term.factor,
                       samples,
-                      call.reserve<double>(samples),
-                      call.reserve<double>(samples)};
+                      static_cast<int>(parts),
+                      call.reserve<Totals>(samples * parts)};
   call.launch({PerSampleJob::kSource, "per_sample_pair_norms", kPairThreads, sizeof(PairShared)},
-              grid_for(call, samples), job);
-  redo_doubtful(call, gradients, job.norms, job.scales);
-  for_each(call, PutNorms{{}, job.norms, nullptr, norms, accumulate}, samples);
+              grid_for(call, samples * parts), job);
+  const GramProduct product{nullptr,
+                            nullptr,
+                            Dtype::kFloat64,
+                            0,
+                            term.factor * term.factor,
+                            false,
+                            false,
+                            call.reserve<double>(samples),
+                            call.reserve<double>(samples)};
+  reduce_each(call, JoinGrams{{}, product, parts, job.totals}, samples, parts);
+  put_checked(call, gradients, product.norms, product.scales, norms, accumulate);
 }
 
 void rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
@@ -202,8 +231,10 @@ void scaled_rank_one_norms(Call& call, const Gradients& gradients, double* norms
     for_bands(gradients, rows, [&](product::Band band) {
       const Call::Scope band_scope(call);
       const View scales = squares_of<T>(call, scale_rows(band, columns), band.rows, unused);
-      T* sums = call.reserve<T>(slice.samples * band.rows);
-      form_gram(call, inputs, samples_as_positions(scales, band.rows), 1, sums);
+      product::Product gram =
+          gram_job<T>(call, term, inputs, samples_as_positions(scales, band.rows), 1);
+      gram.planes = 1;
+      const void* sums = formed<T>(call, gram).target.data;
       const WeighSquares job{{}, term.left, sums, kDtype<T>, band, factor, own};
       call.on_gpu()
           ? reduce_each(call, job, slice.samples, band.rows)
@@ -217,24 +248,37 @@ void scaled_rank_one_norms(Call& call, const Gradients& gradients, double* norms
         BoundUnderflow{
             {}, own, right, scale_norm, least, static_cast<double>(gradients.parameters()), left},
         slice.samples);
-    redo_doubtful(call, slice, own, left);
-    for_each(call, PutNorms{{}, own, nullptr, advanced(norms, first), accumulate}, slice.samples);
+    put_checked(call, slice, own, left, advanced(norms, first), accumulate);
   });
 }
 
 }  // namespace
 
+template <class T>
+product::Product gram_job(const Call& call, const Term& term, const View& a, const View& b,
+                          i64 samples) {
+  const product::Band band{0, a.positions.length, b.positions.length};
+  const product::Target target{samples, samples, nullptr, band, nullptr, false, nullptr};
+  product::Product job{transposed(a), transposed(b), 1,  band.rows,
+                       target,        &a == &b,      {}, term.allows_tf32};
+  job.planes = product::planes_for<T>(call, job);
+  return job;
+}
+
+template product::Product gram_job<float>(const Call&, const Term&, const View&, const View&, i64);
+template product::Product gram_job<double>(const Call&, const Term&, const View&, const View&, i64);
+
 // Costs are in multiply-adds of a product; the constants are what the other steps cost in those.
 bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anyway) {
   constexpr double kPassThroughMemory = 12, kInRegisters = 4, kTranspose = 12, kGather = 60,
                    kGramEntry = 80;
-  constexpr double kPairedFeature = 6;
   if (gradients.scale.data) return false;  // it does not split into a left and a right
   if (longest(gradients) > chunk_bytes(call) / longest(gradients)) return false;
+  if (call.on_gpu()) return quickest_on_gpu(call, gradients, sums_anyway) != NormsWay::kForming;
   const double rows = gradients.rows, columns = gradients.columns;
   const double products = sums_anyway ? 0 : rows * columns;  // for each position
   double forming =
-      (suits_fusing(call, gradients) ? kInRegisters : kPassThroughMemory) * rows * columns;
+      (suits_fusing(call, gradients, false) ? kInRegisters : kPassThroughMemory) * rows * columns;
   double grams = 0;
   for (size_t i = 0; i < gradients.terms.size(); ++i) {
     const Term& a = gradients.terms[i];
@@ -246,12 +290,7 @@ bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anywa
       return (pairs + kTranspose * depth) * (rows + columns + 2 * kGramEntry) <
              forming + depth * products;
     }
-    if (is_ragged(a.pieces)) {
-      return call.on_gpu() && gradients.only(Kind::kProduct) && !a.right.windowed &&
-             3 * depth <= kMostPaired &&
-             kPairedFeature * depth * (depth + 1) * (rows + columns + kGramEntry) <
-                 forming + depth * products;
-    }
+    if (is_ragged(a.pieces)) return false;
     if (a.kind == Kind::kProduct) forming += a.positions() * products;
     for (size_t j = 0; j <= i && grams < 1e30; ++j) {
       const Term& b = gradients.terms[j];
@@ -278,9 +317,10 @@ void squared_norms(Call& call, const Gradients& gradients, double* norms, bool a
     token_norms(call, gradients, norms, accumulate);
   } else if (prefers_grams(call, gradients)) {
     const auto by_grams = gradients.is_double ? norms_by_grams<double> : norms_by_grams<float>;
-    const bool by_pairs = call.on_gpu() && is_ragged(gradients.terms[0].pieces);
+    const bool by_pairs =
+        call.on_gpu() && quickest_on_gpu(call, gradients, false) == NormsWay::kPairs;
     (by_pairs ? norms_by_pairs : by_grams)(call, gradients, norms, accumulate);
-  } else if (suits_fusing(call, gradients)) {
+  } else if (suits_fusing(call, gradients, false)) {
     fuse(call, gradients, {norms, {}, {}, nullptr, accumulate});
   } else {
     const bool wide = gradients.is_double || !gradients.has_product();

@@ -1,6 +1,7 @@
 // The exported operations on per-sample gradients.
 #include <algorithm>
 
+#include "core/internal.h"
 #include "ops/per_sample/steps.h"
 #include "primitives/product/steps.h"
 
@@ -105,5 +106,19 @@ gradvar_status gradvar_fused_product(const gradvar_term* term, void* batch_sum, 
     outputs.sum = checked_pointer(batch_sum, "batch_sum", item);
     if (all.samples == 0) return product::clear(call, batch_sum, all.parameters() * item);
     add_statistics(call, all, outputs);
+  });
+}
+
+gradvar_status gradvar_internal_row_totals(const gradvar_row_totals* arrays, int64_t count,
+                                           const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    std::vector<reduce::Summed> all;
+    for (const gradvar_row_totals* array = arrays; array < arrays + count; ++array) {
+      check_samples(call, array->rows, "an array", 1);
+      if (array->rows.shape[0] == 0) continue;
+      all.push_back({view_of(array->rows, ~0u), array->rows.shape[0],
+                     checked_pointer(array->totals, "totals"), array->is_linear != 0});
+    }
+    reduce::row_totals(call, all);
   });
 }

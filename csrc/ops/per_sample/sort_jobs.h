@@ -5,7 +5,7 @@
 
 namespace gradvar::per_sample {
 
-constexpr u64 kNoKey = ~0ULL;  // padding, which sorts last
+constexpr u64 kNoKey = ~0ULL;  // of a token that counts for nothing; it sorts last
 
 // The first of the sorted keys that is at least `least`.
 GRADVAR_INLINE i64 first_key_from(const u64* keys, i64 count, u64 least) {
@@ -26,37 +26,53 @@ GRADVAR_INLINE i64 first_from(const u64* keys, i64 count, i64 high) {
   return first_key_from(keys, count, static_cast<u64>(high) << 32);
 }
 
-// One round of a bitonic sort. An item is a pair.
-struct SortRound : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_sort_round";
-  u64* keys;
-  i64 block, distance;
+// A GPU sorts chunks, and then merges kMergedRuns sorted runs at a time.
+constexpr int kSortChunk = 2048, kSortThreads = 256, kMergedRuns = 16;
+
+struct SortChunks {
+  const u64* from;
+  u64* to;  // may be the same
+  i64 count;
 };
 
-GRADVAR_INLINE void apply(const SortRound& job, i64 item) {
-  const i64 low = 2 * item - (item & (job.distance - 1)), high = low + job.distance;
-  const u64 a = job.keys[low], b = job.keys[high];
-  if ((a > b) == ((low & job.block) == 0)) {
-    job.keys[low] = b;
-    job.keys[high] = a;
+struct SortShared {
+  u64 keys[kSortChunk];
+};
+
+// An item is a key, whose place is the number of keys that come before it.
+struct MergeKeys : PerSampleJob {
+  static constexpr const char* kKernel = "per_sample_merge_keys";
+  const u64* from;
+  u64* to;
+  i64 count, run;
+};
+
+GRADVAR_INLINE void apply(const MergeKeys& job, i64 item) {
+  const u64 key = job.from[item];
+  const i64 own = item - item % job.run, begin = item - item % (kMergedRuns * job.run);
+  const i64 end = lesser(job.count, begin + kMergedRuns * job.run);
+  i64 place = begin + item - own;
+  for (i64 first = begin; first < end; first += job.run) {
+    if (first == own) continue;
+    const i64 length = lesser(job.run, end - first);
+    // Only kNoKey repeats, and it keeps the order of its runs.
+    place += key == kNoKey && first < own ? length : first_key_from(job.from + first, length, key);
   }
+  job.to[place] = key;
 }
 
-// An item is a slot of product::Pieces, or padding after them.
+// An item is a slot of product::Pieces.
 struct KeyPieces : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_key_pieces";
   View ids;
-  i64 samples, pieces;
+  i64 samples;
   u64* keys;
 };
 
 GRADVAR_INLINE void apply(const KeyPieces& job, i64 piece) {
-  u64 key = kNoKey;
-  if (piece < job.pieces) {
-    const i64 sample = index_at(job.ids, piece, 0);
-    key = (sample >= 0 && sample < job.samples ? u64(sample) << 32 : product::kStray) | piece;
-  }
-  job.keys[piece] = key;
+  const i64 sample = index_at(job.ids, piece, 0);
+  job.keys[piece] =
+      (sample >= 0 && sample < job.samples ? u64(sample) << 32 : product::kStray) | piece;
 }
 
 // An item is a sample, or the end.

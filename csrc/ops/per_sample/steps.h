@@ -35,11 +35,10 @@ void add_statistics(Call& call, const Gradients& gradients, const Outputs& outpu
                     const void* batch_sum = nullptr);
 
 // The same from one product, with no gradient in memory.
-bool suits_fusing(const Call& call, const Gradients& gradients);
+bool suits_fusing(const Call& call, const Gradients& gradients, bool has_moments);
 void fuse(Call& call, const Gradients& gradients, const Outputs& outputs);
 
-// Room for `count` keys and the padding that `sort_keys` needs after them.
-i64 sortable_count(const Call& call, i64 count);
+// No key but kNoKey may repeat.
 void sort_keys(Call& call, u64* keys, i64 count);
 product::Pieces sorted_pieces(Call& call, const View& ids, i64 pieces, i64 samples);
 

@@ -269,6 +269,7 @@ Gradients checked_gradients(Call& call, const gradvar_term* terms, int count) {
     GRADVAR_REQUIRE(std::isfinite(given.factor), "a term's factor is %g; it must be finite",
                     given.factor);
     if (given.factor != 0) term.factor = given.factor;
+    term.allows_tf32 = given.allow_tf32;
     const i64 samples = given.sample_ids.ndim ? given.num_samples : given.grad_outputs.shape[0];
     if (given.sample_ids.ndim) term.pieces = checked_pieces(call, given);
     const i64 parameters = checked_product(term.rows, term.columns, "a gradient");
@@ -324,6 +325,11 @@ Gradients Gradients::slice(i64 first, i64 count) const {
 bool Gradients::has_product() const {
   return std::any_of(terms.begin(), terms.end(),
                      [](const Term& t) { return t.kind == Kind::kProduct; });
+}
+
+const Term& Gradients::first_product() const {
+  return *std::find_if(terms.begin(), terms.end(),
+                       [](const Term& term) { return term.kind == Kind::kProduct; });
 }
 
 const Term* Gradients::stored() const {

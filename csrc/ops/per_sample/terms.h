@@ -18,12 +18,13 @@ struct Term {
   double factor;
   i64 rows, columns, group_rows, skipped_row;
   product::Pieces pieces = {};
+  bool allows_tf32 = false;
 
   i64 positions() const { return left.positions.length; }  // of one piece
   double mean_depth() const { return pieces.per_sample * positions(); }
   product::Lookup lookup() const { return {left, right, factor, rows, skipped_row, pieces}; }
   product::Product product(const product::Target& target) const {
-    return {left, right, factor, group_rows, target, false, pieces};
+    return {left, right, factor, group_rows, target, false, pieces, allows_tf32};
   }
 };
 
@@ -47,6 +48,7 @@ struct Gradients {
   }
   // Only products are cheaper in float32; the other kernels sum in float64 anyway.
   bool has_product() const;
+  const Term& first_product() const;
   // Gradients that lie in memory already, but for their factor and scale.
   const Term* stored() const;
   // One outer product per sample: a dense layer without a sequence axis.

@@ -22,15 +22,12 @@ struct MakeKeys : PerSampleJob {
 GRADVAR_INLINE void apply(const MakeKeys& job, i64 token) {
   const product::Lookup& lookup = job.tokens.lookup;
   const i64 length = lookup.indices.positions.length;
-  u64 key = kNoKey;
-  if (token < job.tokens.count) {
-    const i64 index =
-        index_at(lookup.indices, piece_at(lookup.pieces, token / length), token % length);
-    // An index out of range goes to row 0, where run_sum turns it into NaN.
-    const u64 row = in_range(lookup, index) ? index : 0;
-    if (index != lookup.skipped_row || !in_range(lookup, index)) key = row << 32 | token;
-  }
-  job.tokens.keys[token] = key;
+  const i64 index =
+      index_at(lookup.indices, piece_at(lookup.pieces, token / length), token % length);
+  // An index out of range goes to row 0, where run_sum turns it into NaN.
+  const u64 row = in_range(lookup, index) ? index : 0;
+  const bool is_skipped = index == lookup.skipped_row && in_range(lookup, index);
+  job.tokens.keys[token] = is_skipped ? kNoKey : row << 32 | token;
 }
 
 GRADVAR_INLINE i64 row_of(u64 key) { return static_cast<i64>(key >> 32); }

@@ -43,10 +43,10 @@ void norms_of(Call& call, const Tokens& tokens, i64 samples, double* norms, bool
 
 Tokens sorted_tokens(Call& call, const Term& term, i64 samples, Scale scale) {
   const i64 pieces = is_ragged(term.pieces) ? term.pieces.ragged_count : samples;
-  const i64 count = pieces * term.positions(), padded = sortable_count(call, count);
-  const Tokens tokens{term.lookup(), count, call.reserve<u64>(padded), scale};
-  for_each(call, MakeKeys{{}, tokens}, padded);
-  sort_keys(call, tokens.keys, padded);
+  const i64 count = pieces * term.positions();
+  const Tokens tokens{term.lookup(), count, call.reserve<u64>(count), scale};
+  for_each(call, MakeKeys{{}, tokens}, count);
+  sort_keys(call, tokens.keys, count);
   return tokens;
 }
 

@@ -34,7 +34,8 @@ GRADVAR_DEVICE void scaled_copy(const Elementwise& job) {
   }
 }
 
-template <class T>
+// `job.parts` threads share the sums of `Size` adjacent columns.
+template <class T, int Size>
 GRADVAR_DEVICE void elementwise(const Elementwise& job) {
   auto& shared = GRADVAR_SHARED(ElementwiseShared);
   const Target& target = job.target;
@@ -44,18 +45,18 @@ GRADVAR_DEVICE void elementwise(const Elementwise& job) {
   const bool along_features = runs_along_features(job.left);
   const int part = along_features ? thread / per_block : thread % job.parts;
   const int slot = along_features ? thread % per_block : thread / job.parts;
-  for (i64 first = static_cast<i64>(blockIdx.x) * per_block; first < target.outputs * width;
-       first += static_cast<i64>(gridDim.x) * per_block) {
-    const i64 item = first + slot, output = item / width;
+  for (i64 first = static_cast<i64>(blockIdx.x) * per_block * Size; first < target.outputs * width;
+       first += static_cast<i64>(gridDim.x) * per_block * Size) {
+    const i64 item = first + slot * Size, output = item / width;
     const i64 feature = target.band.first_row * target.band.columns + item % width;
     const char* left_column = job.left.data + offset_of(job.left.features, feature);
     const char* right_column =
         job.right.data ? job.right.data + offset_of(job.right.features, feature) : nullptr;
-    double sum = 0;
+    double sums[Size] = {};
     for (Cursor at{output < target.outputs ? output : target.samples, part};
          at.sample < target.samples;) {
       const char *lefts[kInFlight] = {}, *rights[kInFlight] = {};
-      double weights[kInFlight] = {}, left[kInFlight], right[kInFlight];
+      double weights[kInFlight] = {}, left[kInFlight * Size], right[kInFlight * Size];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i, at.position += job.parts) {
         if (!settle(at, job.pieces, target, length)) continue;
@@ -68,19 +69,23 @@ GRADVAR_DEVICE void elementwise(const Elementwise& job) {
       gather(left, lefts, job.left.dtype);
       if (job.right.data) gather(right, rights, job.right.dtype);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        sum += weights[i] * left[i] * (job.right.data ? right[i] : 1);
+      for (int i = 0; i < kInFlight * Size; ++i)
+        sums[i % Size] += weights[i / Size] * left[i] * (job.right.data ? right[i] : 1);
     }
     if (job.parts > 1) {
       __syncthreads();  // the previous parts are read
-      shared.parts[slot * job.parts + part] = sum;
+#pragma unroll
+      for (int c = 0; c < Size; ++c) shared.parts[c][thread] = sums[c];
       __syncthreads();  // all parts are there
-      for (int other = 1; part == 0 && other < job.parts; ++other) {
-        sum += shared.parts[slot * job.parts + other];
-      }
     }
-    if (part == 0 && output < target.outputs) {
-      put(static_cast<T*>(target.data) + item, static_cast<T>(job.factor * sum), target.accumulate);
+    if (part > 0 || output >= target.outputs) continue;
+#pragma unroll
+    for (int c = 0; c < Size; ++c) {
+      for (int other = 1; other < job.parts; ++other) {
+        sums[c] += shared.parts[c][thread + other * (along_features ? per_block : 1)];
+      }
+      put(static_cast<T*>(target.data) + item + c, static_cast<T>(job.factor * sums[c]),
+          target.accumulate);
     }
   }
 }
@@ -116,14 +121,17 @@ GRADVAR_DEVICE void scatter(const Scatter& job) {
   }
 }
 
-GRADVAR_KERNEL(product_matrix_f32, ProductParameters, kThreads, 2, product<float>)
-GRADVAR_KERNEL(product_matrix_f64, ProductParameters, kThreads, 2, product<double>)
+GRADVAR_KERNEL(product_matrix_f32, ProductParameters, kThreads, 2, product<FmaEngine<float>>)
+GRADVAR_KERNEL(product_matrix_f64, ProductParameters, kThreads, 2, product<FmaEngine<double>>)
+GRADVAR_KERNEL(product_matrix_tensor, ProductParameters, kThreads, 1, product<TensorEngine<>>)
 GRADVAR_KERNEL(product_outer_f32, ProductParameters, kThreads, 4, outer<float>)
 GRADVAR_KERNEL(product_outer_f64, ProductParameters, kThreads, 4, outer<double>)
 GRADVAR_KERNEL(product_copy_f32, Elementwise, kThreads, 4, scaled_copy<float>)
 GRADVAR_KERNEL(product_copy_f64, Elementwise, kThreads, 4, scaled_copy<double>)
-GRADVAR_KERNEL(product_elementwise_f32, Elementwise, kThreads, 2, elementwise<float>)
-GRADVAR_KERNEL(product_elementwise_f64, Elementwise, kThreads, 2, elementwise<double>)
+GRADVAR_KERNEL(product_elementwise_f32, Elementwise, kThreads, 2, elementwise<float, 1>)
+GRADVAR_KERNEL(product_elementwise_f64, Elementwise, kThreads, 2, elementwise<double, 1>)
+GRADVAR_KERNEL(product_runs_f32, Elementwise, kThreads, 2, elementwise<float, kColumnRun>)
+GRADVAR_KERNEL(product_runs_f64, Elementwise, kThreads, 2, elementwise<double, kColumnRun>)
 GRADVAR_KERNEL(product_scatter_f32, Scatter, kThreads, 2, scatter<float>)
 GRADVAR_KERNEL(product_scatter_f64, Scatter, kThreads, 2, scatter<double>)
 GRADVAR_FOR_EACH(product_clear, Clear)

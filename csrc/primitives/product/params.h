@@ -21,6 +21,8 @@ struct Target {
   Condition condition;
 };
 
+GRADVAR_INLINE i64 width_of(const Target& target) { return target.band.rows * target.band.columns; }
+
 GRADVAR_INLINE i64 samples_of(const Target& target, i64 output) {
   return ceil_div(target.samples - output, target.outputs);
 }
@@ -88,6 +90,10 @@ struct Product {
   Target target;
   bool symmetric = false;  // left is right, with no factor or weights, so half is enough
   Pieces pieces = {};
+  bool allows_tf32 = false;
+  // CUDA, without weights: the depth is cut into this many stretches, and the target gets the
+  // outputs of each in turn.
+  int planes = 1;
 };
 
 // Whether each output is a single outer product.
@@ -186,6 +192,7 @@ GRADVAR_INLINE T* corner_of(const Target& target, const Tile& tile) {
 constexpr int kThreads = 256, kSlab = 16;
 constexpr int kLocated = kThreads / 2;  // positions of each factor, found at a time
 constexpr int kInFlight = 4;            // elements that a thread of a sum or a copy loads at once
+constexpr int kColumnRun = 4;  // adjacent columns of a sum that one load fetches, where it can
 
 // A thread has two 16-byte runs of rows and two of columns, and there are 16 x 16 threads.
 template <class T>
@@ -233,16 +240,33 @@ enum class Loading {
   kWindowPositions
 };
 
+GRADVAR_INLINE bool is_in_runs(Loading loading) { return loading <= Loading::kRunsOfPositions; }
+
+GRADVAR_INLINE bool is_along_features(Loading loading) {
+  return loading == Loading::kRunsOfFeatures || loading == Loading::kFeatures ||
+         loading == Loading::kWindowFeatures;
+}
+
+// What tensor cores are given. With kNone they are not used.
+enum class Operand { kNone, kFloat16, kBfloat16, kTf32 };
+
+struct Reading {
+  Loading loadings[2];
+  Operand operand;
+  bool along_depth;  // for tensor cores: how both factors lie in shared memory
+};
+
 struct ProductParameters {
   Product job;
   Tiling tiling;
-  Loading loadings[2];
+  Reading reading;
+  i64 plane_depth;  // a multiple of kLocated
 };
 
-template <class T, int Side = kSide<T>>
-struct ProductShared {
-  alignas(16) T slabs[2][kSlab][Side + 16 / sizeof(T)];  // of the left and the right factor
-  Place features[2][Side];
+// Where a tile's summands lie.
+template <class T, int Side>
+struct Located {
+  Place features[2][Side];  // of the left and the right factor
   Place positions[2][kLocated];
   T weights[kLocated];
   // Kept here through the main loop, which has no register to spare.
@@ -251,13 +275,27 @@ struct ProductShared {
   Cursor cursors[kThreads];
 };
 
+template <class T, int Side = kSide<T>>
+struct FmaShared : Located<T, Side> {
+  alignas(16) T slabs[2][kSlab][Side + 16 / sizeof(T)];
+};
+
+constexpr int kTensorSlabBytes = 8192;  // of one factor, without the padding of its lines
+
+template <int Side = kSide<float>>
+struct TensorShared : Located<float, Side> {
+  alignas(32) char slabs[2][kTensorSlabBytes + 2048];
+  unsigned char cells[32][8];  // [lane][its sum of a fragment]: 16 * row + column
+  bool is_spoiled;
+};
+
 template <class T>
 struct OuterShared {
   alignas(16) T factors[2][kSide<T>];
 };
 
 struct ElementwiseShared {
-  double parts[kThreads];
+  double parts[kColumnRun][kThreads];
 };
 
 }  // namespace gradvar::product

@@ -2,17 +2,12 @@
 
 #include <algorithm>
 
-#include "cuda/alignment.h"
+#include "primitives/product/gpu_plan.h"
 #include "primitives/product/jobs.h"
 #include "runtime/each.h"
 
 namespace gradvar::product {
 namespace {
-
-template <class T>
-Kernel kernel(const std::string& stem, size_t shared_bytes) {
-  return {Clear::kSource, stem + (sizeof(T) == 4 ? "_f32" : "_f64"), kThreads, shared_bytes};
-}
 
 // Small jobs stay on one thread: waking the others costs more than this many operations.
 Team team_of(const Call& call, i64 tasks, double operations) {
@@ -71,17 +66,6 @@ void run_on_cpu(Call& call, const Product& job) {
   });
 }
 
-Loading loading_of(const View& view, int run, bool tiles_hold_whole_runs) {
-  const bool along_features = runs_along_features(view);
-  if (view.windowed) return along_features ? Loading::kWindowFeatures : Loading::kWindowPositions;
-  if (tiles_hold_whole_runs && has_runs(view, view.features, view.positions, run))
-    return Loading::kRunsOfFeatures;
-  if (has_runs(view, view.positions, view.features, run)) return Loading::kRunsOfPositions;
-  return along_features ? Loading::kFeatures : Loading::kPositions;
-}
-
-i64 width_of(const Target& target) { return target.band.rows * target.band.columns; }
-
 }  // namespace
 
 CpuPlan plan_for_cpu(const Product& job, i64 most_columns, i64 parts) {
@@ -117,24 +101,9 @@ Team team_for(const Call& call, const Product& job, i64 tasks) {
                      target.band.rows * ceil_div(target.band.columns, 16));
 }
 
-void choose_loadings(const Product& job, int run, Loading (&loadings)[2]) {
-  // A run of features must not cross the edge of a band or a group.
-  const Band& band = job.target.band;
-  const bool whole_rows =
-      band.first_row % run == 0 && band.rows % run == 0 && job.group_rows % run == 0;
-  loadings[0] = loading_of(job.left, run, whole_rows);
-  loadings[1] = loading_of(job.right, run, band.columns % run == 0);
-}
-
 template <class T>
 void run(Call& call, const Product& job) {
-  if (!call.on_gpu()) return run_on_cpu<T>(call, job);
-  const Tiling tiling = tiling_of(job, kSide<T>, kSide<T>);
-  ProductParameters parameters{job, tiling, {}};
-  choose_loadings(job, 16 / sizeof(T), parameters.loadings);
-  call.launch(is_outer(job) ? kernel<T>("product_outer", sizeof(OuterShared<T>))
-                            : kernel<T>("product_matrix", sizeof(ProductShared<T>)),
-              tile_count(job, tiling), parameters);
+  call.on_gpu() ? launch<T>(call, job) : run_on_cpu<T>(call, job);
 }
 
 template <class T>
@@ -144,17 +113,7 @@ void run(Call& call, Elementwise job) {
   const i64 width = width_of(target),
             depth = static_cast<i64>(job.pieces.per_sample * samples_of(target, 0) *
                                      job.left.positions.length);
-  if (call.on_gpu()) {
-    if (is_scaled_copy(job)) {
-      return call.launch(kernel<T>("product_copy", 0), ceil_div(width, kInFlight * kThreads), job);
-    }
-    // Across features a warp's reads must stay adjacent, which leaves 8 parts to a block.
-    const int most = runs_along_features(job.left) && width >= 32 ? kThreads / 32 : kThreads;
-    for (job.parts = 1; job.parts < most && 16 * job.parts <= depth;) job.parts *= 2;
-    const i64 blocks = ceil_div(target.outputs * width, kThreads / job.parts);
-    return call.launch(kernel<T>("product_elementwise", sizeof(ElementwiseShared)),
-                       grid_for(call, blocks), job);
-  }
+  if (call.on_gpu()) return launch<T>(call, job, depth);
   if (!holds(target.condition)) return;
   const auto run_of = GRADVAR_DISPATCH(elementwise_run<T>);
   const i64 runs = ceil_div(width, kRunWidth), items = target.outputs * runs;
@@ -179,10 +138,7 @@ void run(Call& call, Scatter job) {
   const i64 wanted = call.on_gpu() ? 1024 * call.multiprocessors() : 8;
   for (job.parts = 1; job.parts < 256 && workers * job.parts < wanted;) job.parts *= 2;
   const i64 tasks = workers * job.parts;
-  if (call.on_gpu()) {
-    return call.launch(kernel<T>("product_scatter", 0), grid_for(call, ceil_div(tasks, kThreads)),
-                       job);
-  }
+  if (call.on_gpu()) return launch<T>(call, job, tasks);
   if (!holds(target.condition)) return;
   const auto scatter = GRADVAR_DISPATCH(scatter_part<T>);
   const double elements = job.lookup.pieces.per_sample * target.samples *

@@ -39,9 +39,6 @@ struct CpuPlan {
 CpuPlan plan_for_cpu(const Product& job, i64 most_columns, i64 parts = 1);
 Team team_for(const Call& call, const Product& job, i64 tasks);
 
-// For a kernel that reads runs of `run` elements.
-void choose_loadings(const Product& job, int run, Loading (&loadings)[2]);
-
 // `bytes` is a multiple of 4.
 void clear(Call& call, void* data, i64 bytes, Condition condition = nullptr);
 

@@ -93,7 +93,9 @@ void norms_of_rows(const RowNorms& job, i64 segment, i64 first, i64 count, doubl
     using In = decltype(storage);
     const bool is_wide = job.scale.dtype == Dtype::kFloat64;
     const auto scaled = is_wide ? norms_of<In, double, false> : norms_of<In, float, false>;
-    const auto linear = is_wide ? norms_of<In, double, true> : norms_of<In, float, true>;
+    const auto linear = !job.scale.data ? norms_of<In, void, true>
+                        : is_wide       ? norms_of<In, double, true>
+                                        : norms_of<In, float, true>;
     const auto chosen = job.is_linear    ? linear
                         : job.scale.data ? scaled
                                          : norms_of<In, void, false>;

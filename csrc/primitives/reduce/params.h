@@ -143,6 +143,25 @@ GRADVAR_INLINE void put_segment(const RowNorms& job, i64 row, i64 segment, doubl
 
 constexpr int kThreads = 128;
 
+// Arrays with contiguous rows, as many as the parameters of a launch hold. A warp takes a segment
+// of a row, and then in a second launch a row.
+constexpr int kListedArrays = 80, kListedSegment = 1 << 14;
+
+struct ListedArray {
+  const char* data;
+  i64 row_stride, width;
+  double* totals;
+  int firsts[2];  // how many segments, and how many rows, the arrays before it have
+  Dtype dtype;
+  bool is_linear;
+};
+
+struct ArrayList {
+  ListedArray arrays[kListedArrays];
+  int count, ends[2];  // as `firsts`, of all
+  double* partial;     // [segment]
+};
+
 struct FoldShared {
   double energies[kThreads / 32][kGroups];
 };

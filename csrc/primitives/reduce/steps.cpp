@@ -149,6 +149,37 @@ void row_norms(Call& call, const View& rows, i64 samples, double factor, double*
                      0, nullptr, 1});
 }
 
+void row_totals(Call& call, const std::vector<Summed>& arrays) {
+  constexpr i64 kMostSegments = 1 << 20;  // of an array, so that a list's are counted by an int
+  ArrayList list{};
+  const auto launch_list = [&] {
+    const Call::Scope scope(call);
+    list.partial = call.reserve<double>(list.ends[0]);
+    const char* names[] = {"reduce_listed_segments", "reduce_listed_rows"};
+    for (int stage = 0; stage < (list.ends[0] > list.ends[1] ? 2 : 1); ++stage) {
+      call.launch({ReduceJob::kSource, names[stage], kThreads, 0},
+                  ceil_div(list.ends[stage], kThreads / 32), list);
+    }
+    list = {};
+  };
+  for (const auto& [rows, samples, totals, is_linear] : arrays) {
+    const i64 width = rows.features.length, segments = samples * ceil_div(width, kListedSegment);
+    if (!call.on_gpu() || !is_contiguous(rows, rows.features) || segments > kMostSegments) {
+      reduce_rows(
+          call,
+          {rows, samples, 1, totals, false, nullptr, {}, is_linear, nullptr, 1, 0, nullptr, 1});
+      continue;
+    }
+    list.arrays[list.count++] = {rows.data, rows.sample_stride,           width,
+                                 totals,    {list.ends[0], list.ends[1]}, rows.dtype,
+                                 is_linear};
+    list.ends[0] += static_cast<int>(segments);
+    list.ends[1] += static_cast<int>(samples);
+    if (list.count == kListedArrays) launch_list();
+  }
+  launch_list();
+}
+
 void row_dots(Call& call, const View& rows, i64 samples, double factor, double* dots,
               bool accumulate, Scale table, const i64* table_rows) {
   reduce_rows(call, {rows, samples, factor, dots, accumulate, nullptr, table, true, table_rows, 1,

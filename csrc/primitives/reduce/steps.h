@@ -18,6 +18,17 @@ void row_norms(Call& call, const View& rows, i64 samples, double factor, double*
 void row_dots(Call& call, const View& rows, i64 samples, double factor, double* dots,
               bool accumulate, Scale table, const i64* table_rows = nullptr);
 
+// totals[n] = the sum of the squares of row n, or of its entries.
+struct Summed {
+  View rows;
+  i64 samples;
+  double* totals;
+  bool is_linear;
+};
+
+// On a GPU, arrays with contiguous rows share their launches.
+void row_totals(Call& call, const std::vector<Summed>& arrays);
+
 // Adds per-sample squared norms to their groups' energies.
 void add_energies(Call& call, const double* norms, i64 samples, const Groups& groups);
 

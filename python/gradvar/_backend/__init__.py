@@ -13,7 +13,7 @@ from gradvar._backend.arrays import (
     to_host,
     writable,
 )
-from gradvar._backend.devices import CPU, Cpu, Device, best_device, named_device, require_room
+from gradvar._backend.devices import CPU, Cpu, Device, Gpu, best_device, named_device, require_room
 from gradvar._backend.results import Result
 from gradvar._backend.runtimes import working_runtime
 
@@ -23,6 +23,7 @@ __all__ = [
     "Array",
     "Cpu",
     "Device",
+    "Gpu",
     "Result",
     "Tensor",
     "Term",

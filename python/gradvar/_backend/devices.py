@@ -1,10 +1,11 @@
 """Where work runs, and dense memory there."""
 
-import ctypes
+import contextlib
 import functools
 import math
 import os
 import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class Gpu:
     def backend(self) -> str:
         return f"cuda:{self.runtime.name}"
 
-    def launcher(self) -> tuple[int, runtimes.Launch] | None:
+    def launcher(self) -> runtimes.Launcher | None:
         return self.runtime.launcher(self.index, self.stream)
 
     def allocate(self, size: int) -> tuple[int, object]:
@@ -95,6 +96,14 @@ class Gpu:
         tensor = self.empty(dense.shape, dense.dtype)
         self.runtime.copy(self.index, self.stream, tensor.pointer, dense.pointer, array.nbytes)
         return tensor
+
+    def fetch(self, other: "Gpu", tensor: Tensor) -> Tensor:
+        """A copy of another GPU's dense tensor, which is complete when this returns."""
+        copy = self.empty(tensor.shape, tensor.dtype)
+        size = math.prod(tensor.shape) * storage_dtype(tensor.dtype).itemsize
+        other.wait()
+        self.runtime.copy(self.index, self.stream, copy.pointer, tensor.pointer, size, other.index)
+        return copy
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         """Waits for the stream. A strided tensor brings along all the bytes that it spans."""
@@ -127,7 +136,8 @@ def require_room(size: float, what: str) -> None:
 
 
 def named_device(name: object) -> Device:
-    """The device for "cpu", "cuda" or "cuda:1", or a torch.device that prints so."""
+    """The device for "cpu", "cuda" or "cuda:1", or a torch.device that prints so. Plain "cuda" is
+    the GPU that is in use."""
     match = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(name))
     if not match:
         raise ValueError(f"device must be 'cpu', 'cuda' or like 'cuda:1', not {name!r}")
@@ -137,29 +147,47 @@ def named_device(name: object) -> Device:
         runtime = runtimes.working_runtime()
     except RuntimeError as error:
         raise RuntimeError(f"device={match[0]!r}: {error}. Use device='cpu'") from None
-    index, count = int(match[1] or 0), runtime.device_count()
+    index, count = int(match[1] or runtime.current_device()), runtime.device_count()
     if index >= count:
         raise ValueError(f"device={match[0]!r}: the last GPU here is 'cuda:{count - 1}'")
     return Gpu(runtime, index)
 
 
-@functools.cache
-def _has_driver() -> bool:
+def _fault_of(gpu: Gpu) -> str | None:
+    """Only a launch shows that the kernels suit the card, and that it is open to this process."""
     try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
+        x = gpu.upload(np.array([3.0, 1.0]))
+        _native.fwht(gpu, x, 0, 1.0, x)
+        return None if gpu.download(x).tolist() == [4, 2] else "a trial gave a wrong result"
+    except Exception as error:  # CuPy and NVRTC have exceptions of their own
+        return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+@functools.cache
+def _tried(index: int, process: int) -> Device:
+    """Again in a forked child, which cannot use its parent's GPU."""
+    reasons = []
+    for runtime in runtimes.RUNTIMES.values():
+        gpu = Gpu(runtime, index)
+        if (reason := runtimes.obstacle(runtime) or _fault_of(gpu)) is None:
+            return gpu
+        reasons.append(f"{runtime.name} launcher: {reason}")
+    warnings.warn(
+        f"gradvar uses the CPU, because cuda:{index} does not work ({'; '.join(reasons)}). "
+        "Pass device='cpu' to ask for that",
+        stacklevel=1,
+    )
+    return CPU
 
 
 def best_device() -> Device:
-    """A GPU if one works, and otherwise the CPU."""
+    """The GPU that is in use, if a launch works there, and otherwise the CPU."""
     if os.environ.get("GRADVAR_LAUNCHER"):
         return named_device("cuda")
-    # Looking for the driver first spares machines without one the import of CuPy.
-    if _has_driver():
-        try:
-            return Gpu(runtimes.working_runtime(), 0)
-        except RuntimeError:
-            pass
-    return CPU
+    driver = runtimes.RUNTIMES["native"]
+    if not driver.has_gpu:  # which spares such a machine the import of CuPy
+        return CPU
+    index = 0
+    with contextlib.suppress(RuntimeError):  # the trial then fails too, and says why
+        index = driver.current_device()
+    return _tried(index, os.getpid())

@@ -36,14 +36,13 @@ class CupyGpu(Gpu):
     def __init__(self, runtime: runtimes.Runtime, index: int) -> None:
         super().__init__(runtime, index)
         self._cupy = sys.modules["cupy"]
-        self._place = self._cupy.cuda.Device(index)
 
     @property
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream(self.index).ptr)
 
     def new_array(self, shape: tuple[int, ...], dtype: str) -> tuple[int, Any]:
-        with self._place:
+        with self.runtime.selected(self.index):
             array = self._cupy.empty(shape, dtype)
         return array.data.ptr, array
 

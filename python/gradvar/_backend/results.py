@@ -60,7 +60,9 @@ class Result:
         self._device.wait()  # these libraries have streams of their own
         memory = _GpuMemory(self.tensor)
         if self._library == "numba":
-            return importlib.import_module("numba.cuda").as_cuda_array(memory)
+            assert isinstance(self._device, Gpu)
+            with self._device.runtime.selected(self._device.index):  # or Numba would start GPU 0
+                return importlib.import_module("numba.cuda").as_cuda_array(memory)
         return self._to_jax(memory)
 
     def _from_host(self, array: Any) -> Any:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gradvar._backend import Cpu, Device, Result, Tensor, Term, _native, require_room
+from gradvar._backend import Cpu, Device, Gpu, Result, Tensor, Term, _native, require_room
 from gradvar._core.gradients import ARRAY, PerSampleGradients
 from gradvar._core.snr import SignalToNoise, from_fields
 from gradvar._core.trees import Tree, leaf_name
@@ -82,6 +81,8 @@ class Accumulator:
             if tensor is None:
                 return None
             if device.index != self.device.index:
+                if isinstance(device, Gpu) and isinstance(self.device, Gpu):
+                    return device.fetch(self.device, tensor)
                 return device.upload(self.device.download(tensor))
             copy = device.empty(tensor.shape, "float64")
             _copy_into(device, tensor, 0, copy)
@@ -91,10 +92,9 @@ class Accumulator:
             device, self.count, *map(copied, (self.mean, self.deviations, self.groups))
         )
 
-    def on_host(self) -> list[NDArray[np.float64]]:
-        """mean, deviations and groups, which may share the accumulator's memory."""
-        tensors = (self.mean, self.deviations, self.groups)
-        return [self.device.download(tensor) for tensor in tensors if tensor is not None]
+    @property
+    def arrays(self) -> list[Tensor]:
+        return [each for each in (self.mean, self.deviations, self.groups) if each is not None]
 
     def read(
         self, tensor: Tensor, first: int, shape: tuple[int, ...], library: str, factor: float = 1.0

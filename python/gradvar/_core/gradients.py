@@ -139,8 +139,8 @@ class PerSampleGradients:
         terms = [Term(ARRAY, None, Tensor(one.pointer, *layout, one))]
         return PerSampleGradients(terms, layout[0], self._source, self._dtype)
 
-    def _scaled(self, factor: float) -> "PerSampleGradients":
-        terms = [term.scaled(factor) for term in self._terms]
+    def _scaled(self, factor: float, allow_tf32: bool = False) -> "PerSampleGradients":
+        terms = [term.scaled(factor, allow_tf32) for term in self._terms]
         return PerSampleGradients(terms, self.shape, self._source, self._dtype)
 
 

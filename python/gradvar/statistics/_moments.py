@@ -114,7 +114,7 @@ class Moments:
 
     def _saved(self, layout: Layout) -> dict[str, Any]:
         state = self._state
-        values = state.on_host() if state else [np.empty(0)] * 3
+        values = map(state.device.download, state.arrays) if state else [np.empty(0)] * 3
         return {
             "version": STATE_VERSION,
             "count": state.count if state else 0,
@@ -152,22 +152,34 @@ class Moments:
             moments._state = Accumulator(CPU, count, *map(CPU.upload, values))
         return moments
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickles name only public things, so that they outlive changes inside the package. An
-        # example of the nesting carries what text cannot: named tuples, and keys of any type.
+    def __copy__(self) -> "Moments":
+        """It stays on its device."""
+        copy = Moments()
+        copy.merge(self)
+        return copy
+
+    def __deepcopy__(self, _: Any) -> "Moments":
+        return self.__copy__()
+
+    def _outline(self) -> dict[str, Any]:
+        """All but the numbers. An example of the nesting carries what text cannot: named tuples,
+        and keys of any type."""
         shapes = dict(self._layout.leaves())
-        flat = Layout("leaf", (self._layout.parameters,)) if self._state else self._layout
         example = self._layout.without_jax().build(lambda path: np.empty((0, *shapes[path])))
-        return (
-            Moments,
-            (),
-            {"state": self._saved(flat), "example": example, "library": self._library},
-        )
+        return {"example": example, "library": self._library}
+
+    def _restore(self, state: Accumulator | None, outline: Mapping[str, Any]) -> None:
+        self._state = state
+        if state:
+            self._layout, self._library = Tree(outline["example"]).layout, outline["library"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles name only public things, so that they outlive changes inside the package.
+        flat = Layout("leaf", (self._layout.parameters,)) if self._state else self._layout
+        return Moments, (), {"state": self._saved(flat), **self._outline()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._state = Moments.from_state_dict(pickled["state"])._state
-        if self._state:
-            self._layout, self._library = Tree(pickled["example"]).layout, pickled["library"]
+        self._restore(Moments.from_state_dict(pickled["state"])._state, pickled)
 
 
 Moments.__module__ = "gradvar"
