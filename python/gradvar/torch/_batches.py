@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradvar.torch._capture import COMPLEX, Unsupported, reason_for
-from gradvar.torch._measure import LEAST_LAZY_ENTRIES, kept, squared_norm
+from gradvar.torch._measure import LEAST_LAZY_ENTRIES, Summed, kept, totals_of
 from gradvar.torch._optimizer import Scales
 from gradvar.torch._passes import Pass
 from gradvar.torch._tally import Batch
@@ -49,9 +49,9 @@ class BatchPass(Pass):
                 gradient = self._held[name].to_dense() + gradient
             elif is_again:
                 raise Unsupported(_TOO_LATE)
-            # A large one is in the cache now. Small ones are quicker in one loop, on warm code.
-            if gradient.numel() >= LEAST_LAZY_ENTRIES:
-                self._norms[name] = squared_norm(gradient)
+            # A large one is in the CPU's cache now. The others are quicker in one call.
+            if gradient.numel() >= LEAST_LAZY_ENTRIES and gradient.is_cpu:
+                self._norms[name] = totals_of([Summed.whole(gradient)], gradient.device)[0]
             self._held[name] = kept(gradient)
         except Exception as error:
             self.tally.refused[name] = reason_for(error)
@@ -61,12 +61,12 @@ class BatchPass(Pass):
         self._batch = self._batch or max(self.calls, key=lambda call: call.samples, default=None)
         return self._batch
 
-    def _with_norm(self, name: str) -> tuple[Tensor, Tensor]:
-        gradient = self._held.pop(name)
-        return gradient, self._norms.pop(name) if name in self._norms else squared_norm(gradient)
-
     def count_held(self, names: Iterable[str]) -> None:
-        held = {name: self._with_norm(name) for name in [*names] if name in self._held}
+        names = [name for name in names if name in self._held]
+        if rest := {n: Summed.whole(self._held[n]) for n in names if n not in self._norms}:
+            norms = totals_of([*rest.values()], self._held[names[0]].device)
+            self._norms.update(zip(rest, norms, strict=True))
+        held = {name: (self._held.pop(name), self._norms.pop(name)) for name in names}
         if self.objection or (batch := self._counted()) is None:
             self.tally.refused |= (
                 {} if self.is_ignored else dict.fromkeys(held, self.objection or _NO_CALL)

@@ -1,8 +1,9 @@
 """One parameter's statistics over one backward pass, in as few calls as can be."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from gradvar import per_sample
 from gradvar._backend import Array, Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import MOST_AXES, Built
+from gradvar.torch._capture import Built
 
 # Below this a copy is quicker than a promise of one.
 LEAST_LAZY_ENTRIES = 2**14
@@ -32,14 +33,46 @@ def put_squared_norm(array: Array, out: _native.Tensor) -> None:
     _native.squared_norms(array.device, [Term(ARRAY, None, tensor.as_one_sample())], False, out)
 
 
-def squared_norm(tensor: Tensor) -> Tensor:
-    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-    if not tensor.numel():
-        return tensor.new_zeros((), dtype=torch.float64)
-    norm = tensor.new_empty((), dtype=torch.float64)
-    tensor = tensor if tensor.ndim < MOST_AXES else tensor.reshape(-1)
-    put_squared_norm(describe(tensor, "a gradient"), describe(norm, "norm").tensor)
-    return norm
+class Summed(NamedTuple):
+    """A matrix. Each row's total is the sum of its squares, or with `is_linear` of its entries."""
+
+    rows: Tensor
+    is_linear: bool = False
+
+    @classmethod
+    def whole(cls, tensor: Tensor, is_linear: bool = False) -> "Summed":
+        if tensor.is_sparse:
+            tensor = tensor.coalesce().values()
+        elif not tensor.is_contiguous():  # in the order of its memory, so that nothing is copied
+            tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        return cls(tensor.reshape(1, tensor.numel()), is_linear)
+
+
+def totals_of(arrays: Sequence[Summed], device: torch.device) -> Tensor:
+    """Those of all their rows, end to end, from one call."""
+    ends = list(itertools.accumulate((each.rows.shape[0] for each in arrays), initial=0))
+    totals = torch.empty(ends[-1], dtype=torch.float64, device=device)
+    target, listed = describe(totals, "totals"), []
+    for each, (first, end) in zip(arrays, itertools.pairwise(ends), strict=True):
+        if not each.rows.numel():
+            totals[first:end] = 0
+        elif each.rows.device != device:
+            totals[first:end] = totals_of([each], each.rows.device)
+        else:
+            rows = describe(each.rows, "a gradient").tensor
+            listed.append((rows, target.tensor.part(first, ()), each.is_linear))
+    _native.row_totals(target.device, listed)
+    return totals
+
+
+def scaled(gradients: PerSampleGradients, factor: float) -> PerSampleGradients:
+    """Their products may use TF32 if the user lets PyTorch's own do so."""
+    if gradients._source.tensor.gpu < 0:
+        return gradients._scaled(factor)
+    products = torch.backends.cuda.matmul
+    # Where both settings exist, reading the older one can raise.
+    precision = getattr(products, "fp32_precision", None)
+    return gradients._scaled(factor, precision == "tf32" if precision else products.allow_tf32)
 
 
 def kept(arrived: Tensor) -> Tensor:
@@ -76,7 +109,7 @@ def is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
 
 def add_norms(blocks: Blocks, factor: float, norms: _native.Tensor) -> None:
     for _, gradients in blocks:
-        _native.squared_norms(gradients._device(), gradients._scaled(factor)._terms, True, norms)
+        _native.squared_norms(gradients._device(), scaled(gradients, factor)._terms, True, norms)
 
 
 def moments_of(
@@ -93,7 +126,7 @@ def moments_of(
     for first, gradients in blocks:
         is_usable = total is not None and total.dtype == gradients._dtype
         _empty_accumulator(result, first, gradients).update(
-            gradients._scaled(factor),
+            scaled(gradients, factor),
             batch_sum=total.part(first, ()) if total and is_usable else None,
             norms=norms if len(blocks) == 1 else None,
         )
@@ -142,7 +175,7 @@ def fuse(
     moments = Result("torch", device, (2, *shape), "float64") if variance else None
     _native.fused_product(
         device,
-        gradients._terms[0].scaled(factor),
+        scaled(gradients, factor)._terms[0],
         describe(total, "a gradient").tensor,
         norms,
         _empty_accumulator(moments, 0, gradients) if moments else None,

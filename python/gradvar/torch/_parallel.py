@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from gradvar.torch._collectives import all_reduce
 from gradvar.torch._messages import Refusal
 
 _TENSOR_PARALLEL = (
@@ -180,6 +181,6 @@ def require_same_shapes(parameters: Mapping[str, Tensor], group: Any) -> None:
     """Or the ranks' reductions would not match, and hang."""
     digest = zlib.crc32(repr([tuple(p.shape) for p in parameters.values()]).encode())
     extremes = torch.tensor([digest, -digest], device=next(iter(parameters.values())).device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
+    all_reduce(extremes, group, dist.ReduceOp.MAX)
     if extremes.sum():
         raise Refusal(dict.fromkeys(parameters, _DIFFERENT))

@@ -136,6 +136,7 @@ class Pass(Backward):
 
     def finish(self) -> None:
         self.count_held(self._held)
+        self.tally.catch_up()
         # Samples count even if none of them went to, say, the one expert that is monitored.
         for trace in [self._fed] if self._fed else self.traces:
             self.tally.include(trace)
@@ -202,6 +203,7 @@ class Passes:
         with torch.no_grad():
             self._is_sharded = True
             running.count_held(layouts)
+            running.tally.catch_up()
             if self.scales:
                 self.scales.release(layouts)
             is_counted = running.accumulates and not running.is_over

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradvar.torch._capture import wide_type
-from gradvar.torch._measure import accumulator_in, squared_norm
+from gradvar.torch._collectives import all_reduce
+from gradvar.torch._measure import Summed, accumulator_in
 from gradvar.torch._parallel import Layout
 
 
@@ -72,31 +72,30 @@ class Running:
         mean, deviations = self._padded(like, samples)
         overall = mean * samples
         for group in groups:
-            dist.all_reduce(overall, group=group)
+            all_reduce(overall, group)
         overall /= count
         # Countless samples at the overall mean turn the deviations into those from that mean.
         self._merge_moments(samples, 2**52, (overall, torch.zeros_like(overall)))
         return overall, deviations
 
-    def totals(
+    def summed(
         self, like: Tensor, variance: bool, samples: int, count: Any, group: Any
-    ) -> list[Tensor]:
-        """|mean|^2, and with `variance` the sum of the squared deviations.
+    ) -> list[Summed]:
+        """For |mean|^2 and the sum of the squared deviations; or without `variance`, for |total|^2.
 
         `count` is `samples` over all the ranks of the group.
         """
-        if not variance and group is None:
-            total = like.new_zeros(0) if self.total is None else self.total
-            return [squared_norm(total) * (self.factor / count) ** 2]
+        if not variance and group is not None:
+            self.total, self.factor = self._whole_total(like), 1.0
+            all_reduce(self.total, group)
         if not variance:
-            dist.all_reduce(total := self._whole_total(like), group=group)
-            return [squared_norm(total) / count.to(total.device) ** 2]
+            return [Summed.whole(like.new_zeros(0) if self.total is None else self.total)]
         if group is None:
             self.moments = self._padded(like, samples)
         else:
             self.moments = self._pooled(like, samples, count, [group])
-            dist.all_reduce(self.moments[1], group=group)
-        return [squared_norm(self.moments[0]), self.moments[1].sum()]
+            all_reduce(self.moments[1], group)
+        return [Summed.whole(self.moments[0]), Summed.whole(self.moments[1], is_linear=True)]
 
     def scattered(self, layout: Layout, variance: bool, count: int) -> "Running":
         """This rank's shard of what all ranks hold, which is `count` samples."""

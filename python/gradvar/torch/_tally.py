@@ -1,5 +1,6 @@
 """One step's running totals, over its backward passes and ranks. They stay on the device."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -9,13 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from gradvar._backend import Array, Term, _native, describe
-from gradvar._core import ARRAY, SignalToNoise, snr_from_totals
+from gradvar._backend import Array, _native, describe
+from gradvar._core import SignalToNoise, snr_from_totals
 from gradvar.torch._capture import MOST_AXES, Built, Shared, Trace, Unsupported
+from gradvar.torch._collectives import all_reduce
 from gradvar.torch._measure import (
+    Blocks,
+    Summed,
     add_norms,
     can_wait,
     is_coarse,
@@ -23,12 +26,14 @@ from gradvar.torch._measure import (
     moments_later,
     moments_of,
     put_squared_norm,
+    totals_of,
     with_scale,
 )
 from gradvar.torch._messages import BY_BATCHES, UNSEEN, Refusal
 from gradvar.torch._parallel import Layout
 from gradvar.torch._report import ParameterReport, Report, Unfinished
 from gradvar.torch._running import Running
+from gradvar.torch._small import Waiting, is_small
 
 # Rounding to 16 bits averages out over many entries, but not over few.
 _FEW_ENTRIES = 4096
@@ -96,6 +101,7 @@ class Tally:
         self._running: dict[str, Running] = defaultdict(Running)
         self._shards: dict[str, Running] = defaultdict(Running)  # of all ranks' samples
         self._calls: dict[int, _Call] = {}
+        self._waiting: Waiting | None = None
 
     def include(self, trace: Trace | Batch) -> _Call:
         """Counts a call's samples. Their gradients are zero until some are added."""
@@ -126,17 +132,40 @@ class Tally:
         call, blocks, samples = self.include(trace), shared.blocks(), trace.samples
         blocks = blocks if scale is None else with_scale(blocks, scale)
         first, row = blocks[0][1], call.rows[name]
-        if not arrived.get_device() == first._source.tensor.gpu == call.array.tensor.gpu:
+        if arrived.device != call.table.device or first._source.tensor.gpu != call.array.tensor.gpu:
             raise Unsupported(
                 f"it or its layer is not on {call.table.device}; use a Monitor per device"
             )
         norms = call.array.tensor.part(row * (samples + 1), (samples,))
+        self._waiting = self._waiting or Waiting(call.array)
+        if is_small(blocks, arrived):
+            self._waiting.add_small(name, blocks, factor, norms)
+            running.is_in_table, factor = True, 1
+        else:
+            self._measure(name, shared, blocks, arrived, factor, scale, norms)
+        running.count, running.factor = trace.samples, factor
+        call.filled.add(name)
+        if shared.looped:
+            self.loops[name] = shared.looped
+
+    def _measure(
+        self,
+        name: str,
+        shared: Shared,
+        blocks: Blocks,
+        arrived: Tensor,
+        factor: float,
+        scale: Tensor | None,
+        norms: _native.Tensor,
+    ) -> None:
+        running, first = self._running[name], blocks[0][1]
         only = shared.parts[0] if len(shared.parts) == 1 else None
         built = only if isinstance(only, Built) else None
         is_put_off = self._variance and built is not None and scale is None and can_wait(built)
         if built and built.statistics:
             running.moments = built.statistics.moments
-            _native.materialize(first._device(), [Term(ARRAY, None, built.statistics.norms)], norms)
+            assert self._waiting is not None
+            self._waiting.add_norms(built.statistics.norms, norms)
             self.fused.add(name)
         elif self._variance and not is_put_off:
             running.moments = moments_of(blocks, factor, arrived, norms)
@@ -149,19 +178,21 @@ class Tally:
             arrived = shared.built().sum()
         if scale is not None:
             arrived = arrived.to_dense() * scale
-        if not is_blurred and not arrived.is_sparse and arrived.ndim < MOST_AXES:
+        if arrived.is_cpu and not is_blurred and not arrived.is_sparse and arrived.ndim < MOST_AXES:
             # Now, while it is in the cache. Most steps have no further pass.
-            put_squared_norm(describe(arrived, name), norms.part(samples, ()))
+            put_squared_norm(describe(arrived, name), norms.part(len(first), ()))
             running.is_in_table = True
         # Last, because asking for the address of a tensor that has been `kept` would copy it.
         if built and is_put_off:
             running.put_off = moments_later(built, factor, arrived)
         elif not self._variance:
             running.total = kept(arrived)
-        running.count, running.factor = trace.samples, factor
-        call.filled.add(name)
-        if shared.looped:
-            self.loops[name] = shared.looped
+
+    def catch_up(self) -> None:
+        """Finishes what `add` has put off. It comes before a pass's totals go anywhere else."""
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            waiting.finish(self._running, self._variance)
 
     def add_batch(
         self, batch: Batch, gradients: Mapping[str, tuple[Tensor, Tensor]], factor: float
@@ -225,7 +256,7 @@ class Tally:
         first = next(iter(layouts.values()))
         counts = first.whole.new_tensor([each.count for each in held.values()], dtype=torch.int64)
         for group in first.groups:
-            dist.all_reduce(counts, group=group)
+            all_reduce(counts, group)
         for (name, layout), count in zip(layouts.items(), counts.tolist(), strict=True):
             if count:
                 self._shards[name].merge(held.pop(name).scattered(layout, self._variance, count))
@@ -236,27 +267,31 @@ class Tally:
         return taken
 
     def _totals_of_shards(self, layouts: Mapping[str, Layout], count: int, group: Any) -> Tensor:
-        """As `Running.totals`, in a row for each. From here on the shards stand for the wholes."""
+        """As `_totals`. From here on the shards stand for the wholes."""
         self.scatter(layouts)
-        rows = []
+        arrays, copies = [], []
         for name, layout in layouts.items():
             shard = self._running[name] = self._shards[name]
-            parts = shard.totals(layout.local, self._variance, count, max(count, 1), None)
-            rows.append(torch.stack(parts) / layout.copies)
-        totals = torch.stack(rows)
+            arrays += shard.summed(layout.local, self._variance, count, max(count, 1), None)
+            copies += [layout.copies] * (1 + self._variance)
+        totals = totals_of(arrays, layout.whole.device)
+        totals /= totals.new_tensor(copies)
         if group is not None:
-            dist.all_reduce(totals, group=group)
+            all_reduce(totals, group)
         return totals
 
-    def _totals(self, name: str, samples: int, count: Any, group: Any) -> list[Tensor]:
-        like = self.parameters[name]
-        return self._running[name].totals(like, self._variance, samples, count, group)
+    def _totals(self, names: list[str], samples: int, count: Any, group: Any) -> Tensor:
+        """Those of `Running.summed`, for each in turn."""
+        arrays = []
+        for name in names:
+            like = self.parameters[name]
+            arrays += self._running[name].summed(like, self._variance, samples, count, group)
+        return totals_of(arrays, next(iter(self.parameters.values())).device)
 
     def _needs_totals(self, name: str, samples: int) -> bool:
-        """Whether the table is not enough. A GPU reads the moments rather than wait twice."""
+        """Whether the table is not enough."""
         running = self._running[name]
-        is_whole = running.count == samples and self.parameters[name].is_cpu
-        return not running.is_in_table or (self._variance and not is_whole)
+        return not running.is_in_table or (self._variance and running.count != samples)
 
     def report(
         self,
@@ -275,36 +310,36 @@ class Tally:
         samples, whole_norms = sum(call.samples for call in self._calls.values()), norms.sum(dim=0)
         # All is filled on the device: a copy to it would wait.
         counts = torch.zeros(3 + size, dtype=torch.float64, device=device)
-        counts[0], counts[1] = samples, norms.shape[1]
-        if self.is_early:
-            counts[2] = 1
+        own_counts = [samples, norms.shape[1], int(self.is_early)]
         for row, name in enumerate(names, 3):
             if name in refused or self._running[name].flags:
-                counts[row] = name in refused or sum(
-                    f.to(device) for f in self._running[name].flags
-                )
-        shared = torch.cat(
-            [counts, norms.sum(dim=1), torch.vstack([norms, whole_norms]).square_().sum(dim=1)]
-        )
+                flags = (flag.to(device) for flag in self._running[name].flags)
+                counts[row] = name in refused or functools.reduce(torch.logical_or, flags)
+        rows = [Summed(norms, is_linear=True), Summed(norms), Summed.whole(whole_norms)]
+        shared = [counts, totals_of(rows, device)]
         if group is not None:
-            dist.all_reduce(shared, group=group)
-        overall = shared[0] if group is not None else max(samples, 1)
+            counts[0], counts[1], counts[2] = own_counts
+            shared = [torch.cat(shared)]
+            all_reduce(shared[0], group)
+        overall = shared[0][0] if group is not None else max(samples, 1)
         wholes = (name for name in names if name not in layouts)
         totalled = [n for n in wholes if group is not None or self._needs_totals(n, samples)]
-        rest = [t for name in totalled for t in self._totals(name, samples, overall, group)]
+        rest = [self._totals(totalled, samples, overall, group)] if totalled else []
         if layouts:
             totalled += layouts
-            rest.append(self._totals_of_shards(layouts, int(shared[0]), group))
+            rest.append(self._totals_of_shards(layouts, int(overall), group))
         rest += [scale] if isinstance(scale, Tensor) else []
-        columns = [shared, squared_sums, *(t.to(device).reshape(-1) for t in rest)]
-        values = torch.cat(columns).tolist()  # the one wait
+        columns = [*shared, squared_sums, *(t.to(device).reshape(-1) for t in rest)]
+        values = torch.cat(columns).tolist()  # the wait
+        if group is None:
+            values[:3] = own_counts
 
         stream = iter(values)
         count, units, self.is_early = int(next(stream)), int(next(stream)), bool(next(stream))
         failed, energies, squares, sums = (
             [*itertools.islice(stream, n)] for n in (size, size, size + 1, size)
         )
-        totals = {n: (next(stream), next(stream) if self._variance else None) for n in totalled}
+        totals = {n: [*itertools.islice(stream, 1 + self._variance)] for n in totalled}
         unscale = (count if is_shared_out else 1) / float(next(stream, scale))
         way_out = "" if by_batches else BY_BATCHES
         if refused:
@@ -323,16 +358,20 @@ class Tally:
             is_heavy = carriers < min(_LEAST_CARRYING_SHARE * units, _ENOUGH_CARRIERS)
             return snr_from_totals(count, units, mean, spread, is_heavy)
 
+        cancelled = []
+        for name, energy, squared_sum in zip(names, energies, sums, strict=True):
+            if len(found := totals.get(name, [squared_sum])) == 1:
+                mean = found[0] * (self._running[name].factor / count) ** 2
+                totals[name] = [mean, max(energy - count * mean, 0)]
+                if self._variance and energy > _MOST_CANCELLATION * totals[name][1]:
+                    cancelled.append(name)
+        if cancelled:
+            pairs = self._totals(cancelled, samples, count, None).view(-1, 2).tolist()
+            totals.update(zip(cancelled, pairs, strict=True))
+
         parameters, means, spreads = {}, 0.0, 0.0
-        for name, energy, square, squared_sum in zip(
-            names, energies, squares[:-1], sums, strict=True
-        ):
-            running = self._running[name]
-            mean, spread = totals.get(name, (squared_sum * (running.factor / count) ** 2, None))
-            if spread is None:
-                spread = max(energy - count * mean, 0)
-                if self._variance and energy > _MOST_CANCELLATION * spread:
-                    mean, spread = map(float, self._totals(name, samples, count, None))
+        for name, energy, square in zip(names, energies, squares[:-1], strict=True):
+            running, (mean, spread) = self._running[name], totals[name]
             mean, spread = mean * unscale**2, spread * unscale**2
             means, spreads = means + mean, spreads + spread
             finish = layouts[name].like_the_parameter if name in layouts else None

@@ -1,0 +1,101 @@
+"""What the monitor does otherwise on a GPU, with the emulator behind PyTorch's CPU tensors."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradvar
+from bench.as_gpu import tensors_on
+from gradvar.torch._collectives import device_for
+from torch_checks import MODES, assert_batches, assert_report, looped, squared_error
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(60, 48), nn.Linear(48, 60, bias=False)
+        self.body = nn.Sequential(nn.LayerNorm(48), nn.Linear(48, 48), nn.Tanh())
+        self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        return self.head(self.body(self.table(tokens)))
+
+
+def report_of(emulator, model, batches, precision="float32", **options):
+    emulator.launched.clear()
+    with (
+        tensors_on(emulator, precision == "tf32"),
+        gradvar.torch.Monitor(model, **options) as monitor,
+    ):
+        for batch in batches:
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+                squared_error(model(batch).float()).mean().backward()
+        return monitor.step()
+
+
+@pytest.mark.parametrize(("variance", "fused"), MODES)
+@pytest.mark.parametrize("passes", [1, 2])
+def test_statistics_and_gradients(emulator, variance, fused, passes):
+    model, tokens = Tied(), torch.randint(60, (6, 70))
+    expected = looped(model, tokens)
+    report = report_of(emulator, model, tokens.chunk(passes), variance=variance, fused=fused)
+    assert_report(report, expected, variance)
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(parameter.grad, passes * expected[name].mean(dim=0).float())
+    assert not [name for name in emulator.launched if "tensor" in name]
+
+
+def test_whole_batches(emulator):
+    model, tokens = Tied(), torch.randint(60, (6, 5))
+    means = {name: g.unflatten(0, (2, 3)).mean(dim=1) for name, g in looped(model, tokens).items()}
+    assert_batches(report_of(emulator, model, tokens.chunk(2), unit="batch"), means, [3, 3], False)
+
+
+@pytest.mark.parametrize(("variance", "fused"), MODES)
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+def test_tensor_cores_follow_the_users_precision(emulator, variance, fused, precision):
+    model, tokens = Tied(), torch.randint(60, (4, 70))
+    expected = looped(model, tokens)
+    report = report_of(emulator, model, [tokens], precision, variance=variance, fused=fused)
+    assert_report(report, expected, variance, tolerance=2e-2 if precision == "bfloat16" else 1e-3)
+    assert f"per_sample_{'fused' if variance else 'norms'}_tensor" in emulator.launched
+
+
+def test_an_older_card_gets_no_bfloat16_fragments(emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "architecture", 75)
+    model, tokens = Tied(), torch.randint(60, (4, 70))
+    report = report_of(emulator, copy.deepcopy(model), [tokens], "bfloat16")
+    assert_report(report, looped(model, tokens), False, tolerance=2e-2)
+    assert not [name for name in emulator.launched if "tensor" in name]
+
+
+@pytest.mark.parametrize("case", ["bfloat16", "bfloat16, fused", "bfloat16, fused, variances"])
+def test_the_launches_of_gpt2_small(case):
+    launches = pytest.importorskip("bench.launches")
+    found = launches.counts(launches.gpt2(), torch.randint(50257, (8, 1024)), case)
+    assert 148 <= (found["passes"] + found["step()"]).total() <= 300
+    assert (found["step()"] + found["step(), PyTorch"]).total() <= 10
+
+
+@pytest.mark.parametrize(
+    ("backends", "kind", "own", "bound", "expected"),
+    [
+        ("cuda:nccl", "cuda", "cuda:3", None, "cuda:3"),
+        ("cuda:nccl", "cpu", "cuda:3", None, "cuda:3"),
+        ("cuda:nccl", "cpu", "cpu", "cuda:2", "cuda:2"),
+        ("cuda:nccl", "cpu", "cpu", None, "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cuda:3", None, "cpu"),
+        ("cpu:gloo", "cuda", "cuda:3", None, "cpu"),
+    ],
+)
+def test_what_is_reduced_lies_on_the_ranks_own_device(
+    monkeypatch, backends, kind, own, bound, expected
+):
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    group = SimpleNamespace(bound_device_id=bound and torch.device(bound))
+    assert device_for(group, kind, torch.device(own)) == torch.device(expected)
