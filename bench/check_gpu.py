@@ -161,7 +161,7 @@ def _checks(selection: str | None) -> dict[str, list[str]]:
     tests = [*pytest, "--continue-on-collection-errors", "--durations=5"]
     tests += [f"-n{workers}"] if workers > 1 and importlib.util.find_spec("xdist") else []
     tests += ["-k", selection] if selection else []
-    # The native launcher gives each array an allocation of its own; a pool would hide overruns.
+    # gradvar's own arrays come from the driver, so the sanitizer knows where each of them ends.
     short_set = [*pytest, "tests/gpu/test_every_kernel.py", "-k", "native"]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=20"]
     return {

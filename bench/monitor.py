@@ -106,7 +106,7 @@ def _memory(run: Run, name: str, weights: float) -> None:
 
 
 def _gpt2_small(run: Run) -> None:
-    """With float32 products, as gradvar's are, and under autocast, as such a model is trained."""
+    """In float32, and under autocast, as such a model is trained."""
     sizes = (300, 32, 2, 1, (4, 8)) if run.quick else (50257, 768, 12, 12, (8, 1024))
     with torch.device(run.device):
         case = transformer(*sizes)
@@ -122,7 +122,9 @@ def _gpt2_small(run: Run) -> None:
         seconds = run.compare(
             f"{title}, {label}", in_turn(each, steps), None if each.autocast else error
         )
-        run.goal(title, label, seconds["gradvar"] / seconds["plain step"], "steps", most=1.35)
+        for name, most in (("gradvar", 1.35), ("gradvar, fused", 1.15)):
+            ratio = seconds[name] / seconds["plain step"]
+            run.goal(title, f"{label}, {name}", ratio, "steps", most=most)
     variances = {
         "plain step": peers.plain(case),
         "gradvar, variances": monitored(case, variance=True),

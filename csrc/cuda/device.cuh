@@ -10,6 +10,11 @@
 #define GRADVAR_REGISTER(name)
 #endif
 
+// `#pragma unroll`, for the few loops in which the emulator spends its time. It ignores the others.
+#ifndef GRADVAR_UNROLL_HOT
+#define GRADVAR_UNROLL_HOT _Pragma("unroll")
+#endif
+
 // Defines the kernel `name`, which passes its one argument to the device function named last.
 // __grid_constant__ lets arrays in that argument be indexed without a copy in local memory.
 #define GRADVAR_KERNEL(name, Parameters, threads, resident_blocks, ...)  \
@@ -41,10 +46,10 @@ struct alignas(16) Packet {
 template <int Count, class T>
 GRADVAR_DEVICE void load_packets(T (&to)[Count], const T* from) {
   constexpr int kSize = Packet<T>::kSize;
-#pragma unroll
+  GRADVAR_UNROLL_HOT
   for (int first = 0; first < Count; first += kSize) {
     const Packet<T> packet = *reinterpret_cast<const Packet<T>*>(from + first);
-#pragma unroll
+    GRADVAR_UNROLL_HOT
     for (int i = 0; i < kSize; ++i) to[first + i] = packet.at[i];
   }
 }

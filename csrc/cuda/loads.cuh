@@ -29,6 +29,19 @@ GRADVAR_DEVICE Run<In, Count> run_at(const char* address, bool wanted = true) {
   return run;
 }
 
+// The load widens it. A conversion after the load would wait for it.
+template <class Bits>
+GRADVAR_DEVICE unsigned widened(const char* address) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Bits) == 2) {
+    unsigned word;
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(address)));
+    return word;
+  } else
+#endif
+    return *reinterpret_cast<const Bits*>(address);
+}
+
 // An equal run from each address. A null one reads as 0.
 template <class T, int Total, int Count>
 GRADVAR_DEVICE void gather(T (&to)[Total], const char* const (&from)[Count], Dtype dtype) {

@@ -94,6 +94,7 @@ void call(void (*function)(Parameters), const void* bytes) {
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define GRADVAR_UNROLL_HOT _Pragma("GCC unroll 64")
 #define GRADVAR_SHARED(...) emulator::shared<__VA_ARGS__>()
 #define GRADVAR_REGISTER(name)          \
   static const bool name##_registered = \

@@ -1,6 +1,5 @@
 """The CUDA sources compile for real cards, and keep their hot loops in registers."""
 
-import functools
 import re
 import shutil
 import subprocess
@@ -27,13 +26,14 @@ def output_of(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-@functools.cache
-def nvrtc_cubin(source, architecture):
+def nvrtc_cubin(source, architecture, *options):
     """Compiled as CuPy does it, which needs no driver."""
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     program = nvrtc.createProgram(translation_unit(source), "kernels.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*NVRTC_OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}"])
+        nvrtc.compileProgram(
+            program, [*NVRTC_OPTIONS, *CUPY_OPTIONS, f"-arch=sm_{architecture}", *options]
+        )
     finally:
         assert nvrtc.getProgramLog(program).strip("\0") == ""
     return nvrtc.getCUBIN(program) + b"\0"  # CuPy strips the last byte, and cuobjdump needs it
@@ -48,7 +48,8 @@ def assert_no_local_memory(binary):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_nvrtc_compiles_for_the_oldest_card(source):
-    assert nvrtc_cubin(source, 75).startswith(b"\x7fELF")
+    """The assembler checks that the card has every instruction, however little it optimises."""
+    assert nvrtc_cubin(source, 75, "--Ofast-compile=max").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -119,5 +119,8 @@ with gradvar.torch.Monitor(net) as monitor:
 
 moments = gradvar.torch.all_reduce_moments(gradvar.moments(inputs))
 results["moments"] = [moments.count, moments.mean.item(), moments.variance.item()]
+own = gradvar.moments({"a": inputs, "b": [2 * inputs.numpy()]}) if rank else gradvar.Moments()
+moments = gradvar.torch.all_reduce_moments(own)
+assert (moments.count, moments.mean["b"][0].item(), moments.snr) == (3, 14, pytest.approx(143 / 12))
 print(json.dumps(results))
 dist.destroy_process_group()

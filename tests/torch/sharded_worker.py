@@ -7,6 +7,7 @@ import gc
 import json
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -131,6 +132,8 @@ def refused(monitor, message):
 
 def case_unequal_batches_and_accumulation():
     compare()
+    with mock.patch("gradvar.torch._tally.is_small", lambda _, arrived: arrived.ndim == 1):
+        compare()  # as on a GPU
 
 
 def case_accumulation_without_reduction():

@@ -11,7 +11,7 @@ from torch import nn
 import gradvar
 from bench.as_gpu import tensors_on
 from gradvar.torch._collectives import device_for
-from torch_checks import MODES, assert_batches, assert_report, looped, squared_error
+from torch_checks import MODES, assert_batches, assert_report, looped, preconditioned, squared_error
 
 
 class Tied(nn.Module):
@@ -47,6 +47,20 @@ def test_statistics_and_gradients(emulator, variance, fused, passes):
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad, passes * expected[name].mean(dim=0).float())
     assert not [name for name in emulator.launched if "tensor" in name]
+
+
+@pytest.mark.parametrize("variance", [False, True])
+def test_a_convolution_with_alike_samples_and_an_optimizer(emulator, variance):
+    """Its weights are in another order in memory, and its variances need the second read."""
+    layers = nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Flatten(), nn.Linear(36, 2)
+    model, images = nn.Sequential(*layers), torch.randn(3, 5, 5) + 0.2 * torch.randn(5, 3, 5, 5)
+    model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(model.parameters(), eps=1e-3)
+    squared_error(model(images)).mean().backward()
+    optimizer.step()
+    expected = preconditioned(looped(model, images), model, optimizer)
+    report = report_of(emulator, model, [images], variance=variance, optimizer=optimizer)
+    assert_report(report, expected, variance)
 
 
 def test_whole_batches(emulator):

@@ -12,7 +12,7 @@ using product::FmaEngine, product::TensorEngine, product::kThreads;
 
 // Lookups take so many registers that a second block would no longer fit a multiprocessor.
 GRADVAR_KERNEL(per_sample_norms_f32, NormsParameters, kThreads, 2,
-               product_norms<FmaEngine<float>, false>)
+               product_norms<FmaEngine<float>, true>)
 GRADVAR_KERNEL(per_sample_norms_f32_tied, NormsParameters, kThreads, 1,
                product_norms<FmaEngine<float>>)
 GRADVAR_KERNEL(per_sample_norms_f64, NormsParameters, kThreads, 2, product_norms<FmaEngine<double>>)

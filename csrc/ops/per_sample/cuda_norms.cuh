@@ -28,8 +28,35 @@ GRADVAR_DEVICE double sum_of_squares(const double (&values)[Count]) {
   return squares;
 }
 
+// Of this thread's entries. Loads overlap only where no branch parts them, which takes registers.
+template <class Engine, bool Overlaps>
+GRADVAR_DEVICE double scaled_squares(const typename Engine::Shared& shared,
+                                     const product::EntriesOf<Engine>& gradient, Scale scale,
+                                     i64 stride) {
+  double squares = 0;
+  if constexpr (Overlaps) {
+    const int last_row = static_cast<int>(shared.tile.rows) - 1,
+              last_column = static_cast<int>(shared.tile.columns) - 1;
+    const Dtype dtype = sizeof(gradient.at[0]) == 4 ? Dtype::kFloat32 : scale.dtype;
+#pragma unroll
+    for (int i = 0; i < gradient.kCount; ++i) {
+      // Entries past the edges are zero, so a neighbour's scale does for them.
+      const i64 entry = lesser(Engine::row(shared, i), last_row) * stride +
+                        lesser(Engine::column(shared, i), last_column);
+      const double scaled = read_at(scale.data, entry, dtype) * gradient.at[i];
+      squares += scaled * scaled;
+    }
+  } else {
+    product::for_own_entries<Engine>(shared, [&](int i, int row, int column) {
+      const double scaled = scale_at(scale, row * stride + column) * gradient.at[i];
+      squares += scaled * scaled;
+    });
+  }
+  return squares;
+}
+
 // Of the tile that has been started. A sample's gradient also goes to its slab's sum.
-template <class Engine, bool HasLookups, class Shared>
+template <class Engine, bool IsLean, class Shared>
 GRADVAR_DEVICE double tile_square(Shared& shared, const NormsParameters& job, i64 sample) {
   using T = typename Engine::Value;
   const product::Target alone{sample + 1, 1, nullptr, {}, nullptr, false, nullptr};
@@ -40,23 +67,20 @@ GRADVAR_DEVICE double tile_square(Shared& shared, const NormsParameters& job, i6
     Engine::store(shared.product, gradient, product::corner_of<T>(sums, tile), sums.band.columns,
                   sums.accumulate || sample > tile.output * job.slab_samples);
   }
-  if constexpr (HasLookups) {
+  if constexpr (!IsLean) {
     add_lookups<Engine>(gradient, shared, job.lookups, sample, 1 / job.product.factor);
   }
   if (!job.scale.data) return block_sum(sum_of_squares(gradient.at), shared.scratch);
   const Scale scale =
       from_parameter(job.scale, tile.first_row * sums.band.columns + tile.first_column);
-  double squares = 0;
-  product::for_own_entries<Engine>(shared.product, [&](int i, int row, int column) {
-    const double scaled = scale_at(scale, row * sums.band.columns + column) * gradient.at[i];
-    squares += scaled * scaled;
-  });
-  return block_sum(squares, shared.scratch);
+  return block_sum(
+      scaled_squares<Engine, !IsLean>(shared.product, gradient, scale, sums.band.columns),
+      shared.scratch);
 }
 
 // A block takes one part of the tiles through one slab of the samples. Only float64 has doubts, and
-// so parts of several tiles.
-template <class Engine, bool HasLookups = true>
+// so parts of several tiles. A lean kernel has no registers to spare, and takes no lookups.
+template <class Engine, bool IsLean = false>
 GRADVAR_DEVICE void product_norms(const NormsParameters& job) {
   using Shared = FusedShared<typename Engine::Shared, typename Engine::Value, Engine::kSide>;
   auto& shared = GRADVAR_SHARED(Shared);
@@ -70,7 +94,7 @@ GRADVAR_DEVICE void product_norms(const NormsParameters& job) {
     start_tile(shared.product, job.product, tile);
     double* const norms = job.part_norms + static_cast<i64>(part) * job.samples;
     for (int sample = first; sample < lesser(first + job.slab_samples, job.samples); ++sample) {
-      const double square = tile_square<Engine, HasLookups>(shared, job, sample);
+      const double square = tile_square<Engine, IsLean>(shared, job, sample);
       if (threadIdx.x == 0) product::put(norms + sample, square, index > part);
     }
     if (sizeof(typename Engine::Value) == 4) break;

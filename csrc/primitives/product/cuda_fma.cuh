@@ -123,12 +123,12 @@ struct FmaEngine {
 #pragma unroll 4
       for (int k = 0; k < slab; ++k) {
         T left[kLine / kRun][kRun], right[kLine / kRun][kRun];
-#pragma unroll
+        GRADVAR_UNROLL_HOT
         for (int run = 0; run < kLine / kRun; ++run) {
           load_packets(left[run], &shared.slabs[0][k][row(shared, run * kRun * kLine)]);
           load_packets(right[run], &shared.slabs[1][k][column(shared, run * kRun)]);
         }
-#pragma unroll
+        GRADVAR_UNROLL_HOT
         for (int i = 0; i < kLine * kLine; ++i) {
           const int r = i / kLine, c = i % kLine;
           sums.at[i] += left[r / kRun][r % kRun] * right[c / kRun][c % kRun];

@@ -13,6 +13,11 @@ struct Staged {
   unsigned words[kTensorSlabBytes / kThreads / 2];
 };
 
+template <int Power>
+constexpr int kBitsOf = 1 + kBitsOf<Power / 2>;
+template <>
+constexpr int kBitsOf<1> = 0;
+
 // `Bits` stands for an element of its size.
 template <class Bits, int Side>
 struct TensorSlab {
@@ -37,10 +42,12 @@ struct TensorSlab {
 
     __device__ __forceinline__ explicit Share(Loading loading)
         : is_of_features(is_along_features(loading)) {
-      const int thread = threadIdx.x;
-      along = is_of_features ? thread * Size % Side : thread * Size % kDepth;
-      line = is_of_features ? thread * Size / Side : thread * Size / kDepth;
-      step = is_of_features ? kThreads * Size / Side : kThreads * Size / kDepth;
+      // As a division, this choice of two constants would be a real one, in the main loop.
+      const int bits = is_of_features ? kBitsOf<Side> : kBitsOf<kDepth>;
+      const int element = threadIdx.x * Size;
+      along = element & ((1 << bits) - 1);
+      line = element >> bits;
+      step = kThreads * Size >> bits;
     }
   };
 
@@ -62,7 +69,7 @@ struct TensorSlab {
       if (Windowed && inside) inside = is_within_input(view, own, other);
       const char* address = view.data + (own.offset - view.origin + other.offset);
       if constexpr (Size == 1) {
-        to.words[j] = run_at<Bits, 1>(address, inside).values[0];
+        to.words[j] = inside ? widened<Bits>(address) : 0;
       } else {
         const auto run = run_at<unsigned, 4>(address, inside);
 #pragma unroll

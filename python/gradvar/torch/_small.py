@@ -1,5 +1,5 @@
-"""Biases and the weights of norms. A model has many, and each has little work, so their gradients
-are formed as they come, and then measured together."""
+"""Biases and the weights of norms. A model has many, and each has little work, so on a GPU their
+gradients are formed as they come, and then measured together."""
 
 import itertools
 from collections.abc import Mapping
@@ -12,15 +12,15 @@ from gradvar._core import from_array
 from gradvar.torch._measure import Blocks, moments_of, scaled
 from gradvar.torch._running import Running
 
-# Of all the samples. Past these, the further passes through memory cost more than the calls saved.
-_MOST_ON_CPU, _MOST_ON_GPU = 2**15, 2**19
+_MOST_ENTRIES = 2**19  # of all samples. Past this the passes through memory outweigh the launches
 
 
 def is_small(blocks: Blocks, arrived: Tensor) -> bool:
+    """Never on a CPU, which has no launches to save."""
     gradients = blocks[0][1]
-    most = _MOST_ON_CPU if gradients._source.tensor.gpu < 0 else _MOST_ON_GPU
-    is_whole = arrived.ndim == 1 and gradients.shape[1:] == arrived.shape
-    return is_whole and 0 < len(gradients) * arrived.numel() <= most
+    if arrived.is_cpu or arrived.ndim != 1 or gradients.shape[1:] != arrived.shape:
+        return False
+    return 0 < len(gradients) * arrived.numel() <= _MOST_ENTRIES
 
 
 class Waiting:
