@@ -94,6 +94,16 @@ GRADVAR_DEVICE const ListedArray& array_with(const ArrayList& list, int stage, i
   return list.arrays[index];
 }
 
+// A lane's share of a warp's part of a dense row.
+template <bool IsLinear>
+GRADVAR_DEVICE double total_of_part(const char* row, Dtype dtype, i64 begin, int length, int lane) {
+  return with_storage(dtype, [&](auto type) {
+    constexpr i64 kBytes = sizeof(type);
+    return total_of_line<decltype(type), IsLinear>(row + begin * kBytes, kBytes, length, lane,
+                                                   kWarp);
+  });
+}
+
 GRADVAR_DEVICE void listed_segments(const ArrayList& list) {
   const int item = static_cast<int>(grid_thread() / kWarp), lane = threadIdx.x % kWarp;
   if (item >= list.ends[0]) return;
@@ -102,12 +112,10 @@ GRADVAR_DEVICE void listed_segments(const ArrayList& list) {
   const int row = (item - array.firsts[0]) / segments;
   const i64 begin = i64{kListedSegment} * ((item - array.firsts[0]) % segments);
   const auto length = static_cast<int>(lesser<i64>(array.width - begin, kListedSegment));
-  const double total = warp_sum(with_storage(array.dtype, [&](auto type) {
-    using In = decltype(type);
-    const char* start = array.data + row * array.row_stride + begin * i64{sizeof(In)};
-    return array.is_linear ? total_of_line<In, true>(start, sizeof(In), length, lane, kWarp)
-                           : total_of_line<In, false>(start, sizeof(In), length, lane, kWarp);
-  }));
+  const char* start = array.data + row * array.row_stride;
+  const double total =
+      warp_sum(array.is_linear ? total_of_part<true>(start, array.dtype, begin, length, lane)
+                               : total_of_part<false>(start, array.dtype, begin, length, lane));
   if (lane == 0) *(segments > 1 ? list.partial + item : array.totals + row) = total;
 }
 
