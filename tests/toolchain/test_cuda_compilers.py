@@ -1,8 +1,10 @@
 """The CUDA sources compile for real cards, and keep their hot loops in registers."""
 
+import multiprocessing
 import re
 import shutil
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, files
 
 import pytest
@@ -46,10 +48,19 @@ def assert_no_local_memory(binary):
     assert {name: size for name, size in stacks.items() if size != "0"} == {}
 
 
+@pytest.fixture(scope="module")
+def other_process():
+    """After one program with --Ofast-compile, NVRTC optimises the rest of its process less."""
+    pytest.importorskip("cupy")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("source", SOURCES)
-def test_nvrtc_compiles_for_the_oldest_card(source):
+def test_nvrtc_compiles_for_the_oldest_card(source, other_process):
     """The assembler checks that the card has every instruction, however little it optimises."""
-    assert nvrtc_cubin(source, 75, "--Ofast-compile=max").startswith(b"\x7fELF")
+    cubin = other_process.submit(nvrtc_cubin, source, 75, "--Ofast-compile=max").result()
+    assert cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("source", SOURCES)
