@@ -26,6 +26,8 @@ gc.set_threshold(50_000, 20, 20)
 
 # Or the first process to touch JAX would take three quarters of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# XLA still rewrites and fuses the programs. Polishing their machine code would double the wait.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.hookimpl(optionalhook=True)
