@@ -1,6 +1,7 @@
 """Writes what a release promises into a folder: `python tests/release/record.py FOLDER`.
 
-Run it once, with that release installed. The tests then hold every later version to the folder.
+Run it once, in that release's checkout and with it installed. The tests then hold every later
+version to the folder. Add a program.c that calls what the header has gained.
 """
 
 import argparse
@@ -10,18 +11,23 @@ import importlib
 import inspect
 import json
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import torch
 
 import gradvar
 from gradvar import cli, experiments
 
-MODULES = ["gradvar", "gradvar.per_sample", "gradvar.torch", "gradvar.experiments"]
+ROOT = Path(__file__).parents[2]
+MODULES = ["", ".per_sample", ".torch", ".jax", ".experiments"]
+MODULES += [".integrations.transformers", ".integrations.lightning"]
+OPERATORS = ("__enter__", "__add__", "__len__", "__getitem__")
 GRADS = {"w": np.arange(15.0).reshape(5, 3) ** 2, "b": [np.array([1.0, 2, 4, 8, 16]), None]}
 INPUTS = torch.arange(12.0).reshape(4, 3).cos()
 NET = gradvar.MLP([np.arange(24).reshape(4, 6) % 5 - 1.75, np.ones((1, 4))], [np.ones(4), [0.5]])
@@ -35,18 +41,19 @@ def _parameters(function):
 
 
 def signatures():
-    """{public name: its parameters, or None if it is not a function}"""
-    found = {}
-    for module in map(importlib.import_module, MODULES):
+    """{name that the API page shows: its parameters, or None if it is not a function}"""
+    page = (ROOT / "docs/api.md").read_text()
+    shown, found = {*re.findall(r"\w+", page), *OPERATORS}, {}
+    for module in (importlib.import_module("gradvar" + name) for name in MODULES):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = _parameters(value) if inspect.isfunction(value) else None
-            for member in vars(value) if inspect.isclass(value) else ():
-                if member[0] != "_" or member in ("__enter__", "__add__", "__len__", "__init__"):
-                    method = getattr(value, member)
-                    found[f"{path}.{member}"] = _parameters(method) if callable(method) else None
-    del found["gradvar.PerSampleGradients.__init__"]  # only the builders call it
-    return found
+            is_called = callable(value) and re.search(rf"\b{name}\(", page)
+            found[path] = _parameters(value) if inspect.isfunction(value) or is_called else None
+            classes = [c for c in getattr(value, "__mro__", ()) if "gradvar" in c.__module__]
+            for member in shown & {member for each in classes for member in vars(each)}:
+                method = getattr(value, member)
+                found[f"{path}.{member}"] = _parameters(method) if callable(method) else None
+    return dict(sorted(found.items()))
 
 
 def flags():
@@ -72,7 +79,7 @@ def contents(value):
         return {str(key): contents(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [contents(item) for item in value]
-    if isinstance(value, np.ndarray | torch.Tensor):
+    if hasattr(value, "tolist"):
         return value.tolist()
     if not type(value).__module__.startswith("gradvar"):
         return value
@@ -88,12 +95,36 @@ def train(model, monitor):
     return monitor.step()
 
 
+def save_under_lightning(model, path):
+    """In the middle of a step, when the callback has hooks of its own on the model."""
+    import lightning
+
+    from gradvar.integrations.lightning import MonitorCallback
+
+    class Module(lightning.LightningModule):
+        def training_step(self, x):
+            torch.save(self.model, path)
+            return self.model(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    module = Module()
+    module.model = model
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_steps=1, callbacks=[MonitorCallback()], **quiet)
+    trainer.fit(module, torch.utils.data.DataLoader(INPUTS, len(INPUTS)))
+
+
 def main(folder):
+    folder.mkdir(exist_ok=True)
+    shutil.copy(ROOT / "csrc/include/gradvar.h", folder)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh(), torch.nn.Linear(2, 1))
     monitor = gradvar.torch.Monitor(model, variance=True)
     record = experiments.run("flat", folder / "run", quick=True, steps=4, progress=False)
     shutil.rmtree(folder / "run")
+    measure_in_jax = gradvar.jax.value_and_grad(lambda w, x: w @ x, variance=True)
     results = {
         "report": train(model, monitor),
         "moments": gradvar.moments(GRADS),
@@ -101,6 +132,9 @@ def main(folder):
         "targets": gradvar.target_variance(GRADS, np.arange(10.0).reshape(2, 5) % 3),
         "parity": gradvar.parity_variance(6, NET, checkpoint=folder / "checkpoint.json"),
         "network": NET,
+        "signal": gradvar.parity_signal(6, [0, 3], NET),
+        "alignment": gradvar.alignment(GRADS["w"], GRADS["w"][::-1, ::-1]),
+        "jax report": jax.device_get(measure_in_jax(np.ones(3), GRADS["w"])[2]),
         "experiment": dataclasses.replace(record, curves=dict([*record.curves.items()][:1])),
     }
     (folder / "results.pickle").write_bytes(pickle.dumps(results))
@@ -115,6 +149,8 @@ def main(folder):
     }.items():
         entries = ",\n".join(f"{line(key)}: {line(value)}" for key, value in values.items())
         (folder / f"{name}.json").write_text(f"{{\n{entries}\n}}\n")
+    monitor.close()
+    save_under_lightning(model, folder / "monitored_in_lightning.pt")
 
 
 if __name__ == "__main__":

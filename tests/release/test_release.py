@@ -14,12 +14,17 @@ import torch
 import gradvar
 from gradvar._backend import _native
 
-RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/signatures.json"))]
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+HERE = Path(__file__).parent
 
 
-def pinned(release, name):
-    return json.loads((release / f"{name}.json").read_text())
+def each_release_with(pattern):
+    paths = sorted(HERE.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(HERE)))
+
+
+def pinned(beside, name):
+    return json.loads(beside.with_name(f"{name}.json").read_text())
 
 
 def assert_holds(now, before, where="results"):
@@ -36,9 +41,10 @@ def assert_holds(now, before, where="results"):
         assert now == before, where
 
 
-def test_signatures(release):
+@each_release_with("signatures.json")
+def test_signatures(path):
     current = record.signatures()
-    for name, before in pinned(release, "signatures").items():
+    for name, before in pinned(path, "signatures").items():
         now = current[name]
         if before is None:
             assert now is None, name
@@ -49,9 +55,10 @@ def test_signatures(release):
         assert [p for p in now if p not in before and p[2] is None] == [], name
 
 
-def test_flags(release):
+@each_release_with("flags.json")
+def test_flags(path):
     current = record.flags()
-    for flag, (*settings, choices) in (before := pinned(release, "flags")).items():
+    for flag, (*settings, choices) in (before := pinned(path, "flags")).items():
         assert current[flag][:3] == settings, flag
         assert set(choices) <= set(current[flag][3]), flag
     commands = {flag.rsplit(" -", 1)[0] for flag in before}
@@ -59,39 +66,42 @@ def test_flags(release):
     assert [flag for flag in added if flag.rsplit(" -", 1)[0] in commands] == []
 
 
-def test_a_c_program_compiled_against_its_header(release, tmp_path):
+@each_release_with("program.c")
+def test_a_c_program_compiled_against_its_header(path, tmp_path):
     library = Path(_native.__file__).parents[1] / "lib"
-    command = ["cc", "-std=c99", release / "program.c", f"-I{release}", "-o", tmp_path / "program"]
+    command = ["cc", "-std=c99", path, f"-I{path.parent}", "-o", tmp_path / "program"]
     linked = [f"-L{library}", f"-Wl,-rpath,{library}", "-lgradvar", "-lm"]
     subprocess.run(command + linked, check=True)
     subprocess.run([tmp_path / "program"], check=True)
 
 
-def test_pickled_results(release):
-    results = pickle.loads((release / "results.pickle").read_bytes())
-    assert_holds(record.contents(results), pinned(release, "results"))
+@each_release_with("results.pickle")
+def test_pickled_results(path):
+    results = pickle.loads(path.read_bytes())
+    assert_holds(record.contents(results), pinned(path, "results"))
     assert gradvar.parity_variance(6, results["network"]) == pytest.approx(results["parity"])
 
 
-def test_saved_moments(release):
-    moments = gradvar.Moments.from_state_dict(np.load(release / "moments.npz"))
-    assert_holds(record.contents(moments), pinned(release, "results")["moments"])
+@each_release_with("moments.npz")
+def test_saved_moments(path):
+    moments = gradvar.Moments.from_state_dict(np.load(path))
+    assert_holds(record.contents(moments), pinned(path, "results")["moments"])
     moments.update(record.GRADS)
     np.testing.assert_allclose(moments.variance["w"], record.GRADS["w"].var(axis=0) * 10 / 9)
 
 
-def test_a_checkpoint(release, tmp_path, monkeypatch):
+@each_release_with("checkpoint.json")
+def test_a_checkpoint(path, tmp_path, monkeypatch):
     monkeypatch.delattr(_native, "parity_variance")  # so the result can only come from the file
-    path = shutil.copy(release / "checkpoint.json", tmp_path)
-    result = gradvar.parity_variance(6, record.NET, checkpoint=path)
-    assert_holds(record.contents(result), pinned(release, "results")["parity"])
+    result = gradvar.parity_variance(6, record.NET, checkpoint=shutil.copy(path, tmp_path))
+    assert_holds(record.contents(result), pinned(path, "results")["parity"])
 
 
-def test_a_model_saved_with_a_monitor_and_that_monitors_state(release):
-    model = torch.load(release / "monitored_model.pt", weights_only=False)
-    saved = pinned(release, "monitor")
+@each_release_with("monitored_*.pt")
+def test_a_model_saved_with_a_monitor_and_that_monitors_state(path):
+    model, saved = torch.load(path, weights_only=False), pinned(path, "monitor")
     with gradvar.torch.Monitor(model) as monitor:
         monitor.load_state_dict(saved["state"])
         assert monitor.noise_scale == saved["noise_scale"]
         norms = record.train(model, monitor).squared_norms.tolist()
-    assert norms == pytest.approx(pinned(release, "results")["report"]["squared_norms"], rel=1e-5)
+    assert norms == pytest.approx(pinned(path, "results")["report"]["squared_norms"], rel=1e-5)
