@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(gradvar VERSION 0.1.0 LANGUAGES CXX)
+project(gradvar VERSION 0.2.0 LANGUAGES CXX)
 
 set(GRADVAR_CUDA AUTO CACHE STRING "Build the native CUDA launcher: AUTO, ON or OFF")
 option(GRADVAR_WERROR "Treat compiler warnings as errors" OFF)

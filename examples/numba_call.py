@@ -13,7 +13,7 @@ squared_norms = library.gradvar_squared_norms
 squared_norms.argtypes = [ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32, *[ctypes.c_void_p] * 2]
 squared_norms.restype = ctypes.c_int32
 
-# The structs of gradvar.h as aligned records.
+# The structs of gradvar.h as aligned records, with every field: the library checks their sizes.
 GRADVAR_DENSE, GRADVAR_FLOAT64 = 1, 4
 TENSOR = np.dtype(
     [("data", "u8"), ("dtype", "i4"), ("ndim", "i4"), ("shape", "i8", 8), ("strides", "i8", 8)],
@@ -24,12 +24,9 @@ TERM = np.dtype(
         *[("size", "u8"), ("kind", "i4"), ("parameter_axes", "u4")],
         *[("inputs", TENSOR), ("grad_outputs", TENSOR), ("factor", "f8")],
         *[(name, "i8", 3) for name in ("kernel_size", "stride", "padding", "dilation")],
-        *[
-            ("groups", "i8"),
-            ("num_embeddings", "i8"),
-            ("padding_idx", "i8"),
-            ("has_padding_idx", "i4"),
-        ],
+        *[("groups", "i8"), ("num_embeddings", "i8"), ("padding_idx", "i8")],
+        *[("has_padding_idx", "i4"), ("sample_ids", TENSOR), ("num_samples", "i8")],
+        *[("scale", "u8"), ("scale_dtype", "i4"), ("allow_tf32", "i4")],
     ],
     align=True,
 )

@@ -23,7 +23,9 @@ void set_last_error(const char* message);
 template <class Struct>
 const Struct& checked_struct(const Struct* pointer, const char* name) {
   GRADVAR_REQUIRE(pointer, "%s is NULL", name);
-  GRADVAR_REQUIRE(pointer->size == sizeof(Struct), "%s->size is %zu; set it to its sizeof, %zu",
+  GRADVAR_REQUIRE(pointer->size == sizeof(Struct),
+                  "%s->size is %zu; set it to its sizeof, %zu. If it is set, the program was built "
+                  "on another version's gradvar.h: recompile it with this library's",
                   name, pointer->size, sizeof(Struct));
   return *pointer;
 }

@@ -4,7 +4,8 @@
  * outputs and workspace. Nothing here prints, exits or throws, and on a CUDA device nothing
  * allocates or synchronises, so a graph can capture any call.
  *
- * Zero every struct before filling it, and set its `size` to its sizeof.
+ * Zero every struct before filling it, and set its `size` to its sizeof. A later header may add
+ * fields at the end. Its library then refuses the shorter struct, and says to recompile.
  */
 #ifndef GRADVAR_H
 #define GRADVAR_H
@@ -12,7 +13,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define GRADVAR_ABI_VERSION 1
+/* Raised whenever a program that was built on an earlier header has to be recompiled. */
+#define GRADVAR_ABI_VERSION 2
 #define GRADVAR_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus

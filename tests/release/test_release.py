@@ -1,7 +1,8 @@
-"""Programs written against a release still run, and what it stored still opens, whole."""
+"""Programs that follow a release's docs still run, and what it stored still opens, whole."""
 
 import json
 import pickle
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 import gradvar
 from gradvar._backend import _native
 
-HERE = Path(__file__).parent
+HERE, INSTALLED = Path(__file__).parent, Path(_native.__file__).parents[1]
 
 
 def each_release_with(pattern):
@@ -66,13 +67,35 @@ def test_flags(path):
     assert [flag for flag in added if flag.rsplit(" -", 1)[0] in commands] == []
 
 
-@each_release_with("program.c")
-def test_a_c_program_compiled_against_its_header(path, tmp_path):
-    library = Path(_native.__file__).parents[1] / "lib"
-    command = ["cc", "-std=c99", path, f"-I{path.parent}", "-o", tmp_path / "program"]
-    linked = [f"-L{library}", f"-Wl,-rpath,{library}", "-lgradvar", "-lm"]
+def run_c(program, headers, folder):
+    command = ["cc", "-std=c99", program, f"-I{headers}", "-o", folder / "program"]
+    linked = [f"-L{INSTALLED}/lib", f"-Wl,-rpath,{INSTALLED}/lib", "-lgradvar", "-lm"]
     subprocess.run(command + linked, check=True)
-    subprocess.run([tmp_path / "program"], check=True)
+    return subprocess.run([folder / "program"], capture_output=True, text=True)
+
+
+@each_release_with("program.c")
+def test_a_c_program_works_once_it_is_recompiled(path, tmp_path):
+    done = run_c(path, INSTALLED / "include", tmp_path)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_a_binary_with_shorter_structs_is_told_to_recompile(tmp_path):
+    done = run_c(HERE / "a3c3e8c/program.c", HERE / "a3c3e8c", tmp_path)
+    assert done.returncode == 1  # and no signal
+    assert re.search(r"terms->size is 456;.*recompile", done.stdout)
+
+
+@each_release_with("gradvar.h")
+def test_the_abi_version_is_raised_when_a_struct_changes(path):
+    def read(header):
+        code = re.sub(r"/\*.*?\*/|\s", "", header.read_text(), flags=re.S)
+        version = re.search(r"GRADVAR_ABI_VERSION(\d+)", code)[1]
+        return int(version), set(re.findall(r"typedefstruct.*?}", code))
+
+    (old_version, old), (version, structs) = read(path), read(INSTALLED / "include/gradvar.h")
+    assert old
+    assert version >= old_version + bool(old - structs)
 
 
 @each_release_with("results.pickle")

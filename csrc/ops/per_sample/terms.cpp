@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "ops/per_sample/cpu.h"
 #include "ops/per_sample/steps.h"
@@ -178,24 +177,6 @@ Term checked_term(const Call& call, const gradvar_term& term) {
   fail(GRADVAR_INVALID_ARGUMENT, "a term's kind is %d; use a constant of gradvar.h", term.kind);
 }
 
-// A term of this release, from one that may end before `sample_ids` or `scale`.
-gradvar_term widened(const gradvar_term* given, size_t array_size) {
-  const bool known = array_size == sizeof *given ||
-                     array_size == offsetof(gradvar_term, sample_ids) ||
-                     array_size == offsetof(gradvar_term, scale);
-  GRADVAR_REQUIRE(known && given->size == array_size,
-                  "terms->size is %zu; set it to its sizeof, %zu", given->size, sizeof *given);
-  gradvar_term term{};
-  std::memcpy(&term, given, array_size);
-  return term;
-}
-
-// The term after `count` of them, in an array that may come from an earlier release's header.
-const gradvar_term* term_at(const gradvar_term* terms, i64 count) {
-  return reinterpret_cast<const gradvar_term*>(reinterpret_cast<const char*>(terms) +
-                                               count * terms->size);
-}
-
 Scale checked_scale(const gradvar_term& term) {
   if (!term.scale) return {};
   GRADVAR_REQUIRE(term.scale_dtype == GRADVAR_FLOAT32 || term.scale_dtype == GRADVAR_FLOAT64,
@@ -264,7 +245,7 @@ Gradients checked_gradients(Call& call, const gradvar_term* terms, int count) {
   Gradients all{{}, 0, 0, 1, false};
   bool is_matrix = false;
   for (int i = 0; i < count; ++i) {
-    const gradvar_term given = widened(term_at(terms, i), terms->size);
+    const gradvar_term& given = checked_struct(terms + i, "terms");
     Term term = checked_term(call, given);
     GRADVAR_REQUIRE(std::isfinite(given.factor), "a term's factor is %g; it must be finite",
                     given.factor);
@@ -299,7 +280,7 @@ std::vector<Gradients> checked_parameters(Call& call, const gradvar_term* terms,
   GRADVAR_REQUIRE(count >= 1, "parameters is %d; it must be at least 1", count);
   checked_pointer(term_counts, "term_counts");
   std::vector<Gradients> parameters;
-  for (int i = 0; i < count; terms = term_at(terms, term_counts[i++])) {
+  for (int i = 0; i < count; terms += term_counts[i++]) {
     parameters.push_back(checked_gradients(call, terms, term_counts[i]));
     GRADVAR_REQUIRE(parameters[i].samples == parameters[0].samples,
                     "parameter %d has %lld samples, but the first has %lld", i,
