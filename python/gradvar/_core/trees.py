@@ -134,15 +134,13 @@ def _visit(value: Any, path: Path, name: str, found: dict[Path, PerSampleGradien
         return Layout("none")
     held, node = _jax_node(value) or ({}, None)
     if _is_wrapper(value):
-        if [type(each) for each in held.values()] == [PerSampleGradients]:
+        if len(held) == 1:
             return replace(_visit(next(iter(held.values())), path, name, found), jax_node=node)
     elif node or isinstance(value, Mapping):
         pairs = (held if node else value).items()
         items = [(k.item() if isinstance(k, np.generic) else k, v) for k, v in pairs]
         children = tuple((k, _visit(v, (*path, k), name, found)) for k, v in items)
-        # A mapping comes back as a dict, unless it holds objects that only JAX can build.
-        is_plain = isinstance(value, Mapping) and not any(c.jax_node for _, c in children)
-        return Layout("dict", (), children, jax_node=None if is_plain else node)
+        return Layout("dict", (), children, jax_node=node)
     # Below the root, an empty list is a layer without parameters, as in JAX.
     if isinstance(value, list | tuple) and not (
         _only_numbers(value) and (not path or any(map(_has_number, value)))
