@@ -17,6 +17,10 @@ def tokens(*shape, words=11):
     return np.random.default_rng(shape).integers(words, size=shape)
 
 
+def score(outputs):
+    return jnp.sin(outputs.ravel().astype(float) + jnp.arange(outputs.size)).sum()
+
+
 def cast(tree, dtype):
     def leaf(x):
         return jnp.asarray(x, dtype if jnp.issubdtype(x.dtype, jnp.floating) else None)

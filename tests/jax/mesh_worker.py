@@ -74,3 +74,6 @@ else:
     noises = jax.jit(jax.shard_map(of_shard, mesh=line, **specs))(placed(PARAMS, line), *batch)
     each = [g.reshape(4, 6, -1).var(1, ddof=1).sum(1) for g in exact[1]]
     assert_close(noises, sum(each), 1e-11)
+
+    mapped = jax.pmap(lambda *shard: measure(PARAMS, *shard)[2].noise)
+    assert_close(mapped(*(x.reshape(4, 6, -1) for x in BATCH)), sum(each), 1e-11)

@@ -124,6 +124,7 @@ def scratch_bytes(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variance", [False, True])
 @pytest.mark.parametrize("name", LARGE)
 def test_the_program_has_no_buffer_of_all_gradients(name, variance):
@@ -182,6 +183,7 @@ def test_under_strict_promotion(variance):
     assert_right(results, w, *formed(loss, w, i), 1e-5)
 
 
+@pytest.mark.slow
 def test_norms_can_be_differentiated():
     w, i = cast(normal(11, 8), "float32") / 3, tokens(N, 2)
     got = jax.grad(lambda w: value_and_grad(tied)(w, i)[2].squared_norms.sum())(w)
@@ -245,6 +247,7 @@ def test_other_refusals():
         jax.jit(lambda x: per_sample_gradients(total, W, x))(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", ["Auto", "Explicit"])
 def test_on_a_mesh(axes):
     worker = Path(__file__).with_name("mesh_worker.py")

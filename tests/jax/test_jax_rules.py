@@ -10,6 +10,7 @@ from jax import lax
 from jax_checks import N, check, normal, tokens
 
 import gradvar
+from tiers import quick_and_slow
 
 
 @jax.custom_vjp
@@ -133,18 +134,19 @@ def loss_of(outputs):
     return loss
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", quick_and_slow(DENSE, "vector", "heads", "time", "layers, remat"))
 def test_dense(name):
     shape, example, outputs = DENSE[name]
     check(loss_of(outputs), normal(*shape, seed=1) / 2, normal(N, *example))
 
 
-@pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.parametrize("name", quick_and_slow(LOOKUPS, "tied"))
 def test_lookups(name):
     shape, example, outputs = LOOKUPS[name]
     check(loss_of(outputs), normal(*shape), tokens(N, *example))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["short sequence", "long sequence", "part", "split", "layers", "tied"]
 )
@@ -189,6 +191,7 @@ def convolutions(draw):
     return *shapes, settings
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 4)
 @given(convolutions())
 def test_convolutions(case):
@@ -233,6 +236,7 @@ def used(w, x, draw):
     return lax.dot_general(rows, w, (([1], [axis]), ([2] * len(shared), shared)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*slow route")
 @settings(max_examples=settings().max_examples // 3)
 @given(st.integers(0, 2**32))
@@ -267,6 +271,7 @@ NO_RULE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", NO_RULE)
 def test_a_parameter_with_no_rule_is_right_and_named(operation):
     def loss(params, x):

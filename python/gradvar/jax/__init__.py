@@ -1,10 +1,9 @@
 """Gradient statistics of JAX functions, inside `jit`. Importing this imports JAX."""
 
-import jax
+from gradvar.jax import _jaxpr
 
-if jax.__version_info__ < (0, 8):
-    raise ImportError(f"gradvar.jax needs JAX 0.8 or later, not {jax.__version__}; upgrade it")
+_jaxpr.check_version()  # before the other modules meet a JAX that lacks what they use
 
-from gradvar.jax._functions import per_sample_gradients, value_and_grad
+from gradvar.jax._functions import per_sample_gradients, value_and_grad  # noqa: E402
 
 __all__ = ["per_sample_gradients", "value_and_grad"]

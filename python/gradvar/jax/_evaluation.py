@@ -25,6 +25,7 @@ from gradvar.jax._graph import (
     is_zero,
     unbroadcast,
 )
+from gradvar.jax._jaxpr import with_dtype
 from gradvar.jax._moves import (
     Arrangement,
     arrangement,
@@ -202,7 +203,7 @@ class Evaluation:
         sources, arrange = found
         offsets = [None] * len(sources)
         if offset is not None:
-            examples = [source.aval.update(dtype=wide_dtype(source)) for source in sources]
+            examples = [with_dtype(source.aval, wide_dtype(source)) for source in sources]
             offsets = jax.linear_transpose(arrange, *examples)(offset)
         each = [self.totals(source, own) for source, own in zip(sources, offsets, strict=True)]
         mean, norms = arrange(*(own.mean for own in each)), sum(own.norms for own in each)

@@ -20,6 +20,7 @@ from gradvar.jax._arguments import (
 from gradvar.jax._evaluation import Evaluation, Settings
 from gradvar.jax._export import built, exported
 from gradvar.jax._graph import Graph, Value
+from gradvar.jax._jaxpr import traced
 from gradvar.jax._moves import wide_dtype
 from gradvar.jax._sharding import automatically, sample_spec, spec_of
 from gradvar.jax._terms import Formed, combined
@@ -61,11 +62,11 @@ def _running(
         return checked_loss(loss(*arguments), has_aux)
 
     # Traced under vmap, so that an example has the type which it would have there.
-    trace, traced = jax.make_jaxpr(jax.value_and_grad(checked, has_aux=True), return_shape=True), []
-    jax.vmap(lambda example: traced.append(trace(params, *example)))(batch)
-    closed, (results, _) = traced[0]
+    gradient, found = jax.value_and_grad(checked, has_aux=True), []
+    jax.vmap(lambda example: found.append(traced(gradient, params, *example)))(batch)
+    program, (results, _) = found[0]
     weights, arrays = jax.tree.leaves(params), jax.tree.leaves(batch)
-    graph = Graph(closed, [False] * len(weights) + [True] * len(arrays))
+    graph = Graph(program, [False] * len(weights) + [True] * len(arrays))
     outputs, gradients = graph.outputs[: -len(weights)], graph.outputs[-len(weights) :]
     graph.mark_needed(outputs)
     # A user's stricter rules have been applied to the loss, and are not meant for what follows.

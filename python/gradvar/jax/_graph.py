@@ -4,14 +4,12 @@ It is read after JAX has differentiated it, so custom derivatives have become pl
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax import lax
-from jax.extend.core import Literal
+from gradvar.jax._jaxpr import Operation, Program
 
-_CALLS = ("jit", "pjit", "closed_call", "remat2", "checkpoint")
 PRODUCTS = ("dot_general", "conv_general_dilated")
 LOOKUPS = ("scatter-add", "dynamic_update_slice")
 SUMS = ("add", "add_any")
@@ -49,83 +47,31 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """An operation. A scan has a `body`, and a checkpoint's barrier has no `equation`."""
+    """An `Operation` between values. A scan has a `body`."""
 
     name: str
-    equation: Any
+    params: Mapping[str, Any]
+    apply: Callable[..., Sequence[Any]]
     inputs: list[Value]
     outputs: list[Value] = field(default_factory=list)
     body: "Graph | None" = None
 
-    @property
-    def params(self) -> Any:
-        return self.equation.params
-
-    def apply(self, *arrays: Any) -> Sequence[Any]:
-        if self.equation is None:
-            return tuple(lax.optimization_barrier(arrays))
-        primitive = self.equation.primitive
-        settings = primitive.get_bind_params(self.params)
-        functions, settings = ((), settings) if isinstance(settings, dict) else settings
-        with self.equation.ctx.manager:
-            results = primitive.bind(*functions, *arrays, **settings)
-        return list(results) if primitive.multiple_results else [results]
-
 
 class Graph:
-    """A jaxpr with its calls inlined. `varies` says which of its inputs depend on the example."""
+    """A program's values. `varies` says which of its inputs depend on the example."""
 
-    def __init__(self, closed: Any, varies: Sequence[bool]) -> None:
+    def __init__(self, program: Program, varies: Sequence[bool]) -> None:
+        known = {v: Value(v.aval, flag) for v, flag in zip(program.inputs, varies, strict=True)}
+        known |= {v: Value(v.aval, False, literal=v.literal) for v in program.constants}
         self.nodes: list[Node] = []
-        self.constants: dict[Value, Any] = {}
-        self.inputs = [Value(*each) for each in zip(closed.in_avals, varies, strict=True)]
-        self.outputs = self._inline(closed, self.inputs)
+        for operation in program.operations:
+            self.nodes.append(_node(operation, [known[each] for each in operation.inputs]))
+            known.update(zip(operation.outputs, self.nodes[-1].outputs, strict=True))
+        self.constants = {known[each]: array for each, array in program.constants.items()}
+        self.inputs = [known[each] for each in program.inputs]
+        self.outputs = [known[each] for each in program.outputs]
         for value in (*self.outputs, *(value for node in self.nodes for value in node.inputs)):
             value.uses += 1
-
-    def _constant(self, aval: Any, array: Any, literal: Any = None) -> Value:
-        value = Value(aval, False, literal=literal)
-        self.constants[value] = array
-        return value
-
-    def _inline(self, closed: Any, inputs: Sequence[Value]) -> list[Value]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-            known[variable] = self._constant(variable.aval, array)
-
-        def read(atom: Any) -> Value:
-            is_literal = isinstance(atom, Literal)
-            return self._constant(atom.aval, atom.val, atom.val) if is_literal else known[atom]
-
-        for equation in jaxpr.eqns:
-            outputs = self._add(equation, [read(atom) for atom in equation.invars])
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def _add(self, equation: Any, inputs: list[Value]) -> list[Value]:
-        name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            if params.get("differentiated"):
-                inputs = self._behind_barrier(inputs, params["prevent_cse"])
-            return self._inline(params.get("jaxpr") or params["call_jaxpr"], inputs)
-        node = Node(name, equation, inputs)
-        varies = [any(value.varies for value in inputs)] * len(equation.outvars)
-        if name == "scan":
-            node.body, varies = _scan_body(node)
-        for variable, flag in zip(equation.outvars, varies, strict=True):
-            node.outputs.append(Value(variable.aval, flag, node))
-        self.nodes.append(node)
-        return node.outputs
-
-    def _behind_barrier(self, inputs: list[Value], chosen: bool | Sequence[bool]) -> list[Value]:
-        """As JAX lowers a checkpoint, so that XLA cannot undo the recomputation."""
-        flags = [chosen] * len(inputs) if isinstance(chosen, bool) else chosen
-        node = Node("barrier", None, [v for v, flag in zip(inputs, flags, strict=True) if flag])
-        node.outputs = [Value(value.aval, value.varies, node) for value in node.inputs]
-        self.nodes += [node] if node.inputs else []
-        behind = iter(node.outputs)
-        return [next(behind) if flag else v for v, flag in zip(inputs, flags, strict=True)]
 
     def mark_needed(self, outputs: Sequence[Value]) -> None:
         """Sets `is_needed`, given the outputs that are no gradients."""
@@ -158,17 +104,29 @@ class Graph:
         return sizes
 
 
+def _node(operation: Operation, inputs: list[Value]) -> Node:
+    node = Node(operation.name, operation.params, operation.apply, inputs)
+    varies = [value.varies for value in inputs]
+    if operation.body:
+        node.body, varies = _scan_body(node, operation.body)
+    elif node.name != "barrier":  # which passes each array on by itself
+        varies = [any(varies)] * len(operation.outputs)
+    pairs = zip(operation.outputs, varies, strict=True)
+    node.outputs = [Value(variable.aval, flag, node) for variable, flag in pairs]
+    return node
+
+
 def first_scanned(scan: Node) -> int:
     """The index of the first input that is neither a constant nor a carry."""
     return int(scan.params["num_consts"] + scan.params["num_carry"])
 
 
-def _scan_body(scan: Node) -> tuple[Graph, list[bool]]:
+def _scan_body(scan: Node, program: Program) -> tuple[Graph, list[bool]]:
     """The body, and which outputs vary. A carry varies if any step can make it."""
     varies = [value.varies for value in scan.inputs]
     carry, count = slice(scan.params["num_consts"], first_scanned(scan)), scan.params["num_carry"]
     while True:
-        body = Graph(scan.params["jaxpr"], varies)
+        body = Graph(program, varies)
         outputs = [value.varies for value in body.outputs]
         carried = [a or b for a, b in zip(varies[carry], outputs[:count], strict=True)]
         if carried == varies[carry]:
