@@ -2,6 +2,13 @@
 // headers, so such code includes nothing but this file and others like it.
 #pragma once
 
+// Without optimisation, forced inlining only doubles the time to compile.
+#ifdef __OPTIMIZE__
+#define GRADVAR_ALWAYS_INLINE __attribute__((always_inline))
+#else
+#define GRADVAR_ALWAYS_INLINE
+#endif
+
 // Internal linkage keeps the linker from handing baseline code an AVX copy of a function.
 #ifdef __CUDACC__
 #define GRADVAR_INLINE static __host__ __device__ __forceinline__
@@ -11,7 +18,7 @@
 #define GRADVAR_ABS fabs
 #define GRADVAR_FMOD fmod
 #else
-#define GRADVAR_INLINE static inline __attribute__((always_inline))
+#define GRADVAR_INLINE static inline GRADVAR_ALWAYS_INLINE
 #define GRADVAR_MEMCPY __builtin_memcpy
 #define GRADVAR_SQRT __builtin_sqrt
 #define GRADVAR_EXP __builtin_exp

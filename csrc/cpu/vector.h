@@ -11,7 +11,7 @@
 #endif
 
 #define GRADVAR_UNROLL _Pragma("GCC unroll 32")
-#define GRADVAR_MEMBER inline __attribute__((always_inline))  // of a class with internal linkage
+#define GRADVAR_MEMBER inline GRADVAR_ALWAYS_INLINE  // of a class with internal linkage
 
 namespace gradvar::GRADVAR_ISA {
 
