@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
+from gradvar._backend import _native
 from gradvar._backend.devices import named_device
 
-CPUS = ["avx512", "avx2", "baseline"]
+CPUS = _native.supported_isas()  # the best first
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("native", "cupy")]
 BACKENDS = [*CPUS, "emulator", *GPUS]
 

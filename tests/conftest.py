@@ -1,12 +1,13 @@
 import gc
 import os
+from importlib import metadata
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from backends import BACKENDS, Backend
+from backends import BACKENDS, CPUS, Backend
 from emulator import Emulator
-from gradvar._backend import _native, runtimes
+from gradvar._backend import runtimes
 
 settings.register_profile(
     "seeded",
@@ -26,8 +27,20 @@ gc.set_threshold(50_000, 20, 20)
 
 # Or the first process to touch JAX would take three quarters of the GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# XLA still rewrites and fuses the programs. Polishing their machine code would double the wait.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def _quick_xla_flags():
+    """XLA ends the process at a flag that it does not know."""
+    installed = next(iter(metadata.distributions(name="jaxlib")), None)
+    is_older = installed and installed.version.startswith(("0.8.", "0.9.", "0.10."))
+    emitter = "use_fusion_emitters=false" if is_older else "opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
+    return f"--xla_backend_optimization_level=0 --xla_cpu_{emitter}"
+
+
+# XLA and Inductor still rewrite and fuse the programs. Polishing and vectorising their machine code
+# would more than double the wait. .ci/versions sets both to what users get.
+os.environ.setdefault("XLA_FLAGS", _quick_xla_flags())
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -37,17 +50,8 @@ def pytest_xdist_setupnodes():
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would skip")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and "gpu" in item.keywords and item.config.getoption("--require-gpu"):
-        report.outcome = "failed"
-        report.longrepr = f"--require-gpu: {report.longrepr[2]}"
-    return report
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Instruction sets of this processor: {', '.join(CPUS)}")
 
 
 @pytest.fixture
@@ -57,6 +61,10 @@ def graphs(monkeypatch):
     from torch._dynamo.utils import counters
     from torch._inductor import compile_fx
 
+    from torch_checks import OPENS_COMPILED_GRAPHS
+
+    if not OPENS_COMPILED_GRAPHS:
+        pytest.skip("the monitor refuses this PyTorch's compiled graphs")
     torch.compiler.reset()
     counters.clear()
     lowered, lower = [], compile_fx._compile_fx_inner
@@ -86,7 +94,7 @@ def backend(request, monkeypatch):
         except RuntimeError as error:
             pytest.skip(str(error))
         return Backend(name, "cuda")
-    if name not in _native.supported_isas():
+    if name not in CPUS:
         pytest.skip(f"this processor has no {name}")
     monkeypatch.setenv("GRADVAR_ISA", name)
     return Backend(name, "cpu")

@@ -23,6 +23,7 @@ def test_digits(tmp_path):
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_batch_size(tmp_path):
     torch = pytest.importorskip("torch")
     pytest.importorskip("sklearn")
@@ -49,6 +50,7 @@ def test_flipped_labels(tmp_path):
     assert (tmp_path / "flips.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_hidden_progress(tmp_path):
     pytest.importorskip("torch")
     example = names_in("hidden_progress.py")
@@ -59,6 +61,7 @@ def test_hidden_progress(tmp_path):
     assert (tmp_path / "progress.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_numba_call():
     pytest.importorskip("numba")
     weights, norms, gradients = names_in("numba_call.py")["main"]()

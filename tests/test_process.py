@@ -120,6 +120,7 @@ def test_the_gil_is_released(monkeypatch):
     assert ran_meanwhile
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LONG_RUNS)
 def test_a_terminal_gets_a_bar_and_ctrl_c_stops_the_run(name):
     ours, theirs = pty.openpty()

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 import gradvar
 
 MODES = [(False, False), (True, False), (False, True), (True, True)]  # variance, fused
+OPENS_COMPILED_GRAPHS = torch.__version__ >= "2.12"
 
 
 def squared_error(outputs, axis=0):

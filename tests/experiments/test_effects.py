@@ -17,6 +17,7 @@ def run(tmp_path):
     return lambda name, **options: experiments.run(name, tmp_path, progress=False, **options)
 
 
+@pytest.mark.slow
 def test_parity(run):
     small = {"exact_bits": 12, "periodic_sizes": [2, 6], "samples": 60_000}
     results = run("parity", sizes=[5, 24], steps=3000, **small)
@@ -64,6 +65,7 @@ def test_the_periodic_variance_is_that_of_a_quadrature():
     assert (stderr < 0.2 * found).all()
 
 
+@pytest.mark.slow
 def test_lines(run):
     training = {"steps": 250, "decomposition_steps": 250, "batch": 32, "test_tuples": 200}
     found = run("lines", sizes=[3], images=24_000, check_images=24_000, **training).summary
@@ -79,6 +81,7 @@ def test_lines(run):
     assert 0 < low < found["pretrained", 3, "snr"] < high
 
 
+@pytest.mark.slow
 def test_stocks(run):
     found = run("stocks", sizes=[400], inputs=100, batch=20, steps=500, samples=2000).summary
     ratio = found["end_to_end", 400, "noise"] / found["decomposition", 400, "noise"]
@@ -86,6 +89,7 @@ def test_stocks(run):
     assert found["end_to_end_no_bias", 400, "loss"] < -0.95
 
 
+@pytest.mark.slow
 def test_end_to_end_stalls_on_stocks():
     # With a few hundred inputs it does not, so these are the paper's sizes.
     def final_loss(arm):
@@ -102,6 +106,7 @@ def test_the_stock_estimators_have_one_mean():
     assert found["end_to_end", 4, "mean_gap"] < 3
 
 
+@pytest.mark.slow
 def test_conditioning(run):
     results = run("conditioning", sizes=[50, 100], length=25, steps=300)
     found = results.summary
@@ -128,6 +133,7 @@ def test_sgd_follows_the_expected_iterate():
     assert distance == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 def test_flat(run):
     results = run("flat", sizes=[30], steps=700, batch=64)
     loss = {arm: curve[1] for (arm, _, _), curve in results.curves.items()}

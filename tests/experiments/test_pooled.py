@@ -19,6 +19,7 @@ def problem(count, k):
     return last, combiner(0, k).double(), features, labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [1, 2, 3, 4])
 def test_the_grid_is_fine_enough_for_a_pool_of_real_size(k, monkeypatch):
     found = mean_gradient(*problem(4000, k))

@@ -74,6 +74,7 @@ def test_a_loss_over_the_tokens_of_the_step(function):
     trainer.diary.check(range(4), partial(runs.by_tokens, trainer), variance=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"prepare": without_token_counts}, {"keywords": {"compute_loss_func": class_mean}}],
@@ -95,6 +96,7 @@ def test_a_subclass_with_a_summed_loss():
     trainer.diary.check([0, 3], partial(runs.by_class, trainer))
 
 
+@pytest.mark.slow
 def test_lora_with_checkpointed_layers():
     peft = pytest.importorskip("peft")
 
@@ -139,6 +141,7 @@ def test_a_backward_pass_between_steps_does_not_count():
     trainer.diary.check(range(4), partial(runs.by_tokens, trainer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_bar", [False, True])
 def test_logs(has_bar, capsys):
     pytest.importorskip("tensorboard")
@@ -168,6 +171,7 @@ def test_logs(has_bar, capsys):
 SAVING = {"num_train_epochs": 4, "save_strategy": "steps", "save_steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restores", [False, True])
 def test_resuming(restores):
     options = SAVING | {"restore_callback_states_from_checkpoint": restores}
@@ -186,6 +190,7 @@ def test_resuming(restores):
     assert resumed.monitor.noise_scale == pytest.approx(smoothed([last.diary.reports[6]]))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_the_callback_and_one_with_the_first_format():
     options = SAVING | {"num_train_epochs": 7, "save_steps": 12}
     plain = trained(llama, texts(), None, **options)
@@ -210,6 +215,7 @@ def test_a_checkpoint_without_the_callback_and_one_with_the_first_format():
         resume_with(saved | {"version": 99})
 
 
+@pytest.mark.slow
 def test_a_second_run_with_model_init_and_copies():
     class Copying(transformers.TrainerCallback):
         def on_substep_end(self, args, state, control, model, **_):

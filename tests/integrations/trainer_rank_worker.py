@@ -1,4 +1,4 @@
-"""One of two gloo ranks on loopback. It checks both trainers, and prints the cases that passed."""
+"""Two ranks, which check the trainer that is named, and give the cases that passed."""
 
 import sys
 import warnings
@@ -7,15 +7,20 @@ from types import SimpleNamespace
 
 from trainer_checks import assert_same_weights
 
+import ranks
+
 warnings.filterwarnings("error", "gradvar logs nothing|.*slow route")
 
 
 def with_transformers():
+    import transformers
     import transformers_runs as runs
     from accelerate import state
 
     from gradvar.integrations.transformers import MonitorCallback
 
+    runs.llama(), runs.bert()  # which imports their code
+    ranks.fork(2)
     tokens, classes = (
         (runs.llama, runs.texts, runs.by_tokens),
         (runs.bert, runs.classes, runs.by_class),
@@ -32,8 +37,10 @@ def with_transformers():
             assert both[0].diary.reports[0].snr.count == 24
             both[0].diary.check([0, 1], partial(expected, both[0]))
             assert_same_weights(both[0].model, both[1].model)
-            print("passed", name, is_shared)
+            yield name, is_shared
 
+    if transformers.__version__ < "5":  # whose Trainer cannot shard on a CPU
+        return
     # Accelerate shards on any kind of device but the CPU, so the CPU is listed as one of them.
     kinds = dict(state.DistributedType.__members__)
     state.DistributedType = SimpleNamespace(**kinds | {"MULTI_HPU": kinds["MULTI_CPU"]})
@@ -44,16 +51,17 @@ def with_transformers():
     trainer.train()
     assert all(hasattr(each, "placements") for each in trainer.model.parameters())
     trainer.diary.check([0, 1], partial(runs.by_tokens, trainer))
-    print("passed sharded")
+    yield "sharded"
 
 
 def with_lightning():
     import lightning_runs as runs
-    from lightning.pytorch.strategies import ModelParallelStrategy
+    from lightning.pytorch import strategies
     from torch.distributed.fsdp import fully_shard
 
     from gradvar.integrations.lightning import MonitorCallback
 
+    ranks.fork(2)
     for style in runs.STYLES:
         make = partial(runs.Module, style)
         options = {"strategy": "ddp", "devices": 2, "accumulate_grad_batches": 2, "max_epochs": 1}
@@ -61,17 +69,21 @@ def with_lightning():
         assert [report.snr.count for report in both[0].diary.reports.values()] == [12, 6]
         runs.check(both[0], make, [0, 1])
         assert_same_weights(both[0].lightning_module, both[1].lightning_module)
-        print("passed", style.__name__)
+        yield style.__name__
+
+    if not hasattr(strategies, "ModelParallelStrategy"):  # before Lightning 2.3
+        return
 
     class Sharded(runs.Module):
         def configure_model(self):
             for layer in (self.encoder, self.decoder):
                 fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
-    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    strategy = strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     options |= {"strategy": strategy, "gradient_clip_val": None}
     runs.check(runs.fitted(Sharded, MonitorCallback(every=1), **options), runs.Module, [0, 1])
-    print("passed sharded")
+    yield "sharded"
 
 
-{"transformers": with_transformers, "lightning": with_lightning}[sys.argv[1]]()
+cases = {"transformers": with_transformers, "lightning": with_lightning}[sys.argv[1]]
+ranks.finish(list(cases()))

@@ -75,6 +75,7 @@ def test_against_every_point(d, dtype, loss, encoding, ties, seed):
     np.testing.assert_allclose(result, swept(net, loss, encoding), rtol=TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ties", [True, False])
 def test_against_every_point_where_the_walk_has_several_blocks(ties):
     net = awkward_network(21, np.float64, ties, 0)

@@ -88,6 +88,7 @@ def test_the_command_line_names_a_scheduler_that_does_not_answer(capsys):
     assert "--scheduler is empty" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_midway_changes_nothing(client, tmp_path):
     victim = tmp_path / "victim"
 
@@ -112,6 +113,7 @@ def test_a_worker_that_is_killed_midway_changes_nothing(client, tmp_path):
     client.wait_for_workers(2)  # closing a cluster while it restarts a worker is slow
 
 
+@pytest.mark.slow
 def test_the_workers_moments_merge_into_those_of_the_whole(client):
     grads = np.random.default_rng(0).normal(1, 2, (50, 7))
     total = gradvar.Moments()

@@ -98,6 +98,7 @@ def trials(d, bits, net, samples, count=600):
     return np.array(results), np.array([result.stderr for result in results])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("d", "bits", "samples", "sketch"),
     [

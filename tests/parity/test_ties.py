@@ -116,6 +116,7 @@ def swept(kind, dtype, encoding):
     return net, Truth(net, "hinge", encoding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["binary", "sign"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("kind", VALUES)

@@ -25,6 +25,7 @@ def test_against_the_definition(backend, data, count, other_count, width):
     assert gradvar.alignment([built], [backend.put(rows)]) == pytest.approx(exact, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cosine", [1, 0.5, 0, -0.8])
 @pytest.mark.parametrize(("kind", "snr"), [("isotropic", 0.02), ("isotropic", 1), ("rank 4", 0.2)])
 def test_the_error_matches_the_spread(kind, snr, cosine):

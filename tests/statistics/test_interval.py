@@ -40,6 +40,7 @@ def coverage(results, truth):
     return np.mean([low <= truth <= high for low, high in (r.interval() for r in results)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", [0, 1 / COUNT, 1])
 @pytest.mark.parametrize("kind", ["isotropic", "rank 1", "rank 4", "heavy rows", "heavy entries"])
 def test_the_interval_covers_and_the_error_matches_the_spread(kind, truth):
@@ -53,6 +54,7 @@ def test_the_interval_covers_and_the_error_matches_the_spread(kind, truth):
         assert np.mean([result.plugin for result in results]) > 0.5 / COUNT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 3, 5, 8, 17, 24])
 @pytest.mark.parametrize("kind", ["isotropic", "rank 4"])
 @pytest.mark.parametrize("truth", [0, 1])

@@ -11,6 +11,8 @@ import pytest
 
 from gradvar._backend.runtimes import KERNEL_DIRECTORY, NVRTC_OPTIONS, translation_unit
 
+pytestmark = pytest.mark.slow
+
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # what CuPy appends
 SOURCES = sorted(
     str(p.relative_to(KERNEL_DIRECTORY)) for p in KERNEL_DIRECTORY.glob("*/*/cuda.cuh")

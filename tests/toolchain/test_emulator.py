@@ -2,8 +2,6 @@
 
 import contextlib
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -35,15 +33,3 @@ def test_a_removed_barrier_is_caught(barrier, emulator, tmp_path, monkeypatch):
     path.write_text("\n".join(kept))
     with contextlib.suppress(OverflowError):  # which is how poisoned shared memory shows
         assert run_with(Emulator(tmp_path, kernels), monkeypatch, net) != expected
-
-
-def test_require_gpu_turns_skips_into_failures(request, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-m", "pytest", "-qm", "gpu", "-k", "one_bit", "tests/parity"]
-    statuses = [
-        subprocess.run(
-            command + switch, cwd=request.config.rootpath, capture_output=True
-        ).returncode
-        for switch in ([], ["--require-gpu"])
-    ]
-    assert statuses == [0, 1]

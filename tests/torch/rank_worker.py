@@ -1,9 +1,7 @@
-"""One of two gloo ranks on loopback, which hold the gradients 1, 3 and 5, 7, 9."""
+"""Two ranks, which hold the gradients 1, 3 and 5, 7, 9."""
 
 import contextlib
 import functools
-import json
-import sys
 
 import pytest
 import torch
@@ -11,10 +9,11 @@ import torch.distributed as dist
 from torch import nn
 
 import gradvar
+import ranks
 from torch_checks import Model, looped, mlp, squared_error
 
-rank = int(sys.argv[2])
-dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)
+rank = ranks.fork(2)
+dist.init_process_group("gloo")
 inputs = torch.tensor([[1.0, 3], [5.0, 7, 9]][rank])[:, None]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
 results = {}
@@ -122,5 +121,5 @@ results["moments"] = [moments.count, moments.mean.item(), moments.variance.item(
 own = gradvar.moments({"a": inputs, "b": [2 * inputs.numpy()]}) if rank else gradvar.Moments()
 moments = gradvar.torch.all_reduce_moments(own)
 assert (moments.count, moments.mean["b"][0].item(), moments.snr) == (3, 14, pytest.approx(143 / 12))
-print(json.dumps(results))
+ranks.finish(results)
 dist.destroy_process_group()

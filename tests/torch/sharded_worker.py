@@ -1,11 +1,9 @@
-"""One of four gloo ranks on loopback. It prints the names of the cases, once all have passed."""
+"""Four ranks, which give the names of the cases once all have passed."""
 
 import copy
 import datetime
 import functools
 import gc
-import json
-import sys
 import warnings
 from unittest import mock
 
@@ -22,9 +20,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import gradvar
+import ranks
 from gradvar.torch import Monitor, Report
 from gradvar.torch._report import ParameterReport
 from torch_checks import (
+    OPENS_COMPILED_GRAPHS,
     Model,
     assert_batches,
     assert_report,
@@ -35,9 +35,9 @@ from torch_checks import (
     squared_error,
 )
 
-rank, RANKS = int(sys.argv[2]), 4
-patience = datetime.timedelta(seconds=120)
-dist.init_process_group("gloo", sys.argv[1], patience, RANKS, rank)
+RANKS = 4
+rank = ranks.fork(RANKS)
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
 warnings.filterwarnings("ignore", "FSDP2-wrapped module|Full backward hook")
 warnings.filterwarnings("error", ".*slow route|.*threw away")
 GRID = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
@@ -339,7 +339,9 @@ def case_dtensors_and_freed_tensors():
 
 
 cases = {name: case for name, case in globals().items() if name.startswith("case_")}
+if not OPENS_COMPILED_GRAPHS:
+    del cases["case_compiled_blocks"], cases["case_compiled_replicas"]
 for case in cases.values():
     case()
-print(json.dumps(list(cases)))
+ranks.finish(list(cases))
 dist.destroy_process_group()

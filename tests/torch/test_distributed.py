@@ -1,36 +1,24 @@
 """The monitor on several ranks. rank_worker.py and sharded_worker.py hold the cases."""
 
-import json
-import subprocess
+from pathlib import Path
 
 import pytest
 
+from ranks import results_of
+from torch_checks import OPENS_COMPILED_GRAPHS
 
-@pytest.fixture
-def ranks(python, tmp_path, monkeypatch):
-    """What a script prints on each of so many ranks."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    started = []
-
-    def run(script, count):
-        commands = [python(script, (tmp_path / "store").as_uri(), rank) for rank in range(count)]
-        started.extend(subprocess.Popen(each, stdout=subprocess.PIPE) for each in commands)
-        return [json.loads(each.communicate(timeout=300)[0]) for each in started]
-
-    yield run
-    for each in started:
-        each.kill()
+HERE = Path(__file__).parent
 
 
-def test_sharded_models(ranks):
-    passed = ranks("sharded_worker.py", 4)
-    assert len(passed[0]) == 14
+@pytest.mark.slow
+def test_sharded_models():
+    passed = results_of(HERE / "sharded_worker.py")
+    assert len(passed[0]) == (14 if OPENS_COMPILED_GRAPHS else 12)
     assert passed == [passed[0]] * 4
 
 
-def test_two_ranks(ranks):
-    results = ranks("rank_worker.py", 2)
+def test_two_ranks():
+    results = results_of(HERE / "rank_worker.py")
     assert results[0].pop("weights") == results[1].pop("weights")
     for result, norms in zip(results, ([1, 9], [25, 49, 81]), strict=True):
         assert result.pop("norms") == pytest.approx(norms)

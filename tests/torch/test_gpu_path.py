@@ -87,6 +87,7 @@ def test_an_older_card_gets_no_bfloat16_fragments(emulator, monkeypatch):
     assert not [name for name in emulator.launched if "tensor" in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["bfloat16", "bfloat16, fused", "bfloat16, fused, variances"])
 def test_the_launches_of_gpt2_small(case):
     launches = pytest.importorskip("bench.launches")

@@ -15,7 +15,16 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvar
 from gradvar.torch import Monitor
-from torch_checks import Model, assert_report, looped, mlp, squared_error, train_step
+from torch_checks import (
+    OPENS_COMPILED_GRAPHS,
+    Model,
+    assert_batches,
+    assert_report,
+    looped,
+    mlp,
+    squared_error,
+    train_step,
+)
 
 both_modes = pytest.mark.parametrize("variance", [False, True])
 
@@ -312,3 +321,20 @@ def test_the_noise_scale_the_state_and_the_flat_report():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(mlp())
+
+
+@pytest.mark.skipif(OPENS_COMPILED_GRAPHS, reason="only for PyTorch 2.11, which .ci/versions runs")
+def test_a_compiled_graph_that_cannot_be_opened_is_refused_and_whole_batches_work():
+    model, batches = mlp(), torch.randn(2, 4, 5)
+    means = {
+        n: g.unflatten(0, (2, 4)).mean(1) for n, g in looped(model, batches.flatten(0, 1)).items()
+    }
+    compiled = torch.compile(model, backend="aot_eager")
+    with Monitor(model) as by_samples, Monitor(model, unit="batch") as by_batches:
+        for inputs in batches:
+            squared_error(compiled(inputs)).mean().backward()
+        with pytest.raises(RuntimeError, match=r'PyTorch 2.11.*uncompiled model.*unit="batch"'):
+            by_samples.step()
+        assert_batches(by_batches.step(), means, [4, 4], False)
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(parameter.grad, means[name].sum(0).float())

@@ -209,6 +209,7 @@ RANDOM_MOVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*slow route")
 @settings(max_examples=80)
 @given(**RANDOM_MOVES)

@@ -35,6 +35,7 @@ def monitored(batches, **options):
         return monitor, fed(monitor, layer, batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("snr", [0.002, 1 / COUNT, 0.5])
 @pytest.mark.parametrize(("rank", "steps", "window"), [(2, 5, 20), (100, 5, None), (8, 16, 4)])
 def test_the_interval_covers_and_is_no_wider_than_it_must_be(snr, rank, steps, window):

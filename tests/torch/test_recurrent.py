@@ -54,6 +54,7 @@ def test_a_rerun_that_strays_from_the_real_one_takes_the_loop(monkeypatch):
     check_model(model, torch.randn(4, 4, 4), slow=["cell.weight_ih_l0", "cell.weight_hh_l0"])
 
 
+@pytest.mark.slow
 def test_the_node_of_cudnn(python):
     """The script gives it CPU kernels, which cannot be taken back."""
     subprocess.run(python("cudnn_rnn_worker.py"), check=True, timeout=300)

@@ -155,6 +155,7 @@ def test_forming_many_values_counts_as_slow(monkeypatch):
     check_model(model, torch.randn(4, 4, 4), slow=["parametrizations.weight.original1"])
 
 
+@pytest.mark.slow
 def test_the_fused_node_of_rms_norm(python):
     """CUDA's. The script gives its backward a CPU kernel, which cannot be taken back."""
     subprocess.run(python("fused_rms_worker.py"), check=True, timeout=120)

@@ -61,6 +61,7 @@ def test_sequence_classifiers(family, settings):
     check_changing_batches(built(family, "SequenceClassification", settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("variance", [False, True])
 def test_a_mixture_of_experts(experts, variance):
