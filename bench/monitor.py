@@ -57,8 +57,14 @@ def in_turn(case: Case, steps: dict[str, Step]) -> dict[str, Contender]:
 
 def case_for(run: Run, name: str) -> Case:
     case = CASES[name]()
-    size = slice(2 if run.quick else None)
-    batches = [(x[size].to(run.device), y[size].to(run.device)) for x, y in case.batches]
+
+    def placed(tensor: Any) -> Any:
+        if run.quick:
+            is_text = tensor.ndim == 2 and not tensor.is_floating_point()
+            tensor = tensor[:2, : tensor.shape[1] // 16].contiguous() if is_text else tensor[:2]
+        return tensor.to(run.device)
+
+    batches = [(placed(x), placed(y)) for x, y in case.batches]
     return case._replace(model=case.model.to(run.device), batches=batches)
 
 
