@@ -83,7 +83,7 @@ def test_a_c_program_works_once_it_is_recompiled(path, tmp_path):
 def test_a_binary_with_shorter_structs_is_told_to_recompile(tmp_path):
     done = run_c(HERE / "a3c3e8c/program.c", HERE / "a3c3e8c", tmp_path)
     assert done.returncode == 1  # and no signal
-    assert re.search(r"terms->size is 456;.*recompile", done.stdout)
+    assert re.search(r"terms->size is 440;.*recompile", done.stdout)
 
 
 @each_release_with("gradvar.h")
