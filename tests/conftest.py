@@ -9,6 +9,8 @@ from backends import BACKENDS, CPUS, Backend
 from emulator import Emulator
 from gradvar._backend import runtimes
 
+pytest_plugins = ["pytester", "tiers"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

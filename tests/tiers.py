@@ -1,4 +1,4 @@
-"""Which tests a command runs. A plugin, which pyproject.toml loads.
+"""Which tests a command runs. A plugin, which conftest.py loads.
 
 pytest            the quick tier
 pytest -m slow    the rest

@@ -14,10 +14,11 @@ from gradvar._backend.runtimes import KERNEL_DIRECTORY, Runtime
 _DRIVER = Path(__file__).with_name("emulator.cpp")
 # UBSan is what sees an index past a shared array, or a misaligned 16-byte access.
 _FLAGS = [
-    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"),
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"),
     *("-fno-gnu-unique", "-Wl,-Bsymbolic", "-Wall", "-Werror", "-Wno-unknown-pragmas"),
     *("-Wno-unused-function", "-fsanitize=alignment,bounds-strict,shift,signed-integer-overflow"),
-    "-fno-sanitize-recover=all",
+    *("-fno-sanitize-recover=all", "-ffp-contract=off"),
+    "-fno-ipa-ra",  # other fibers run inside a call, and use every register
 ]
 _libc = ctypes.CDLL(None)
 
