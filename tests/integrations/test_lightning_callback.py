@@ -81,7 +81,12 @@ def test_other_ways_to_call_layers(loss, more):
 
 
 def test_an_unclear_axis_after_several_calls_needs_samples():
-    make = partial(Module, lambda self, x, y: errors(self.decoder(self.encoder(x)).mul_(2), y))
+    def make():
+        """A view that is changed in place hides its axes. Linear's result may not be a view."""
+        module = Module(lambda self, x, y: errors(self.decoder(self.encoder(x)).mul_(2), y))
+        module.decoder.register_forward_hook(lambda _, __, output: output.view_as(output))
+        return module
+
     with pytest.warns(UserWarning, match="could each count the samples"):
         assert not fitted(make, MonitorCallback(), shape=(3, 5)).diary.reports
     callback = MonitorCallback(every=1, samples=lambda batch: torch.arange(len(batch[0])))
