@@ -13,7 +13,7 @@ from pathlib import Path
 
 def results_of(script, *arguments):
     """What each of the script's ranks gave to `finish`."""
-    paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     settings = {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(
         [sys.executable, script, *arguments],

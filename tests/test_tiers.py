@@ -1,6 +1,8 @@
 """Each command runs the tests that it promises, and no others."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,25 @@ def test_what_is_run(flags, passed, skipped, failed, pytester, monkeypatch):
     for outcome, names in {"PASSED": passed, "SKIPPED": skipped, "FAILED": failed}.items():
         assert {name.split("::test_")[1] for name, own in lines if own == outcome} == names
     assert result.ret == bool(failed)
+
+
+@pytest.mark.slow
+def test_require_gpu_turns_the_real_cases_skips_into_failures(request, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qm",
+        "gpu",
+        "-k",
+        "one_bit",
+        "tests/parity/test_sampled.py",
+    ]
+    statuses = [
+        subprocess.run(
+            command + switch, cwd=request.config.rootpath, capture_output=True
+        ).returncode
+        for switch in ([], ["--require-gpu"])
+    ]
+    assert statuses == [0, 1]

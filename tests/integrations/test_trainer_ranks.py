@@ -22,5 +22,5 @@ def test_transformers():
 
 
 def test_lightning():
-    shards = hasattr(pytest.importorskip("lightning.pytorch.strategies"), "ModelParallelStrategy")
+    shards = not pytest.importorskip("lightning").__version__.startswith("2.2.")
     assert len(passed_with("lightning")) == (4 if shards else 3)
