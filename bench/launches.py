@@ -71,7 +71,7 @@ class _Hollow(TorchDispatchMode):
         if not any(map(_is_large, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
-            return args[0]
+            return kwargs.get("out", args[0])
 
         def on(device: str) -> Any:
             return lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
@@ -103,6 +103,7 @@ def counts(model: Any, tokens: Any, case: str) -> dict[str, collections.Counter[
     with tensors_on(listing, allows_tf32):
         count("plain", train)
         with gradvar.torch.Monitor(model, **options) as monitor:
+            count("passes", lambda: (train(), monitor.step()))  # the first also proves its plan
             count("passes", train)
             count("step()", monitor.step)
     return found

@@ -47,6 +47,11 @@ GRADVAR_API gradvar_status gradvar_internal_row_totals(const gradvar_row_totals*
                                                        int64_t count,
                                                        const gradvar_context* context);
 
+// gradvar_fused_product, for a product that may be followed by lookups, as a tied table's is.
+GRADVAR_API gradvar_status gradvar_internal_fused_product(
+    const gradvar_term* terms, int32_t term_count, void* batch_sum, double* norms,
+    const gradvar_moments* moments, int64_t offset, const gradvar_context* context);
+
 // 0 if the library was built without OpenMP.
 GRADVAR_API int32_t gradvar_internal_has_threads(void);
 

@@ -60,6 +60,30 @@ Term make_term(int kind, const py::object& inputs, const py::object& grad_output
   return term;
 }
 
+// A layer's term without its two factors, and how those are to be read. It is made once, and then
+// takes the factors of each backward pass, as DLPack capsules.
+struct Descriptor {
+  Term prototype;
+  // Index i of `axis` belongs to sample i / inner % samples. With inner = 0 no axis is split.
+  int64_t axis, inner, samples;
+  bool is_swapped;
+
+  Term term(const py::object& inputs, const py::object& grad_outputs, const py::object& sample_ids,
+            int gpu) const {
+    const auto read = [&](const py::object& capsule) {
+      if (capsule.is_none()) return capsule;
+      Tensor tensor = from_dlpack(capsule);
+      tensor.gpu = gpu;
+      return py::cast(inner ? by_sample(std::move(tensor), axis, samples, inner) : tensor);
+    };
+    Term result = prototype;
+    set_rows(result, read(is_swapped ? grad_outputs : inputs),
+             read(is_swapped ? inputs : grad_outputs), sample_ids,
+             sample_ids.is_none() ? 0 : samples);
+    return result;
+  }
+};
+
 struct Terms {
   explicit Terms(const py::sequence& terms) {
     for (const py::handle term : terms) views.push_back(term.cast<const Term&>().view);
@@ -129,6 +153,10 @@ void bind_terms(py::module_& module) {
         return term;
       });
 
+  py::class_<Descriptor>(module, "Descriptor")
+      .def(py::init<Term, int64_t, int64_t, int64_t, bool>())
+      .def("term", &Descriptor::term);
+
   module.def("check_terms", [](const py::sequence& given) {
     const Terms terms(given);
     size_t bytes;
@@ -186,6 +214,23 @@ void bind_terms(py::module_& module) {
     });
   });
 
+  // Cuts a float matrix into runs of columns. Row rows[i] of `table` gets run i's squared norms.
+  module.def("segment_norms",
+             [](const py::object& device, const Tensor& matrix, const std::vector<int64_t>& widths,
+                const std::vector<int64_t>& rows, const Tensor& table) {
+               std::vector<gradvar_row_totals> arrays;
+               gradvar_tensor run = described(matrix);
+               for (size_t i = 0; i < widths.size(); ++i) {
+                 run.shape[1] = widths[i];
+                 arrays.push_back({run, table.as<double>() + rows.at(i) * table.shape.at(1), 0});
+                 run.data = static_cast<char*>(run.data) + widths[i] * run.strides[1];
+               }
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_internal_row_totals(arrays.data(),
+                                                    static_cast<int64_t>(arrays.size()), context);
+               });
+             });
+
   module.def("squared_norms", [](const py::object& device, const py::sequence& given,
                                  bool accumulate, const Tensor& out) {
     const Terms terms(given);
@@ -218,13 +263,15 @@ void bind_moments(py::module_& module) {
                });
              });
 
-  module.def("fused_product", [](const py::object& device, const Term& term,
+  module.def("fused_product", [](const py::object& device, const py::sequence& given,
                                  const Tensor& batch_sum, const Tensor* norms,
                                  const py::object& state, int64_t offset) {
     const gradvar_moments moments = state.is_none() ? gradvar_moments{} : moments_of(state);
+    const Terms terms(given);
     invoke(device, py::none(), [&](const gradvar_context* context) {
-      return gradvar_fused_product(&term.view, batch_sum.as<void>(), data_or_null<double>(norms),
-                                   moments.size ? &moments : nullptr, offset, context);
+      return gradvar_internal_fused_product(terms.views.data(), terms.count(), batch_sum.as<void>(),
+                                            data_or_null<double>(norms),
+                                            moments.size ? &moments : nullptr, offset, context);
     });
   });
 

@@ -45,31 +45,6 @@ const DlpackTensor* described_by(const py::capsule& capsule) {
   return &versioned->tensor;
 }
 
-// The capsule stays unconsumed, so its producer's destructor frees it along with the Tensor.
-Tensor from_dlpack(const py::capsule& capsule) {
-  const DlpackTensor* source = described_by(capsule);
-  const int type = source->device_type;
-  const bool on_gpu = type == kDlpackCuda || type == kDlpackManaged;
-  if (!on_gpu && type != kDlpackCpu && type != kDlpackPinned) {
-    throw py::value_error("the array is on neither the CPU nor a CUDA GPU; move it to one");
-  }
-  const char* kinds[] = {"int", "uint", "float", "opaque", "bfloat", "complex"};
-  const std::string kind =
-      source->type_code < 6 && source->lanes == 1 ? kinds[source->type_code] : "opaque";
-  Tensor tensor{reinterpret_cast<uintptr_t>(source->data) + source->byte_offset,
-                {source->shape, source->shape + source->ndim},
-                {},
-                source->type_code == 6 ? "bool" : kind + std::to_string(source->bits),
-                on_gpu ? source->device_index : -1,
-                capsule};
-  const int64_t item = source->bits / 8;
-  tensor.strides = dense_strides(tensor.shape, item);
-  for (int axis = 0; source->strides && axis < source->ndim; ++axis) {
-    tensor.strides[axis] = source->strides[axis] * item;
-  }
-  return tensor;
-}
-
 // Takes a handle rather than a py::array, which would convert other objects to a hidden copy.
 Tensor from_numpy(const py::handle& object, std::string dtype) {
   if (!py::isinstance<py::array>(object)) throw py::type_error("expected a NumPy array");
@@ -84,19 +59,6 @@ Tensor from_numpy(const py::handle& object, std::string dtype) {
 
 int64_t item_size(const Tensor& tensor) {
   return std::stoi(tensor.dtype.substr(tensor.dtype.find_first_of("123456789"))) / 8;
-}
-
-// Where index i of an axis belongs to sample i / inner % samples: the samples become the first
-// axis, and that axis two.
-Tensor by_sample(Tensor tensor, size_t axis, int64_t samples, int64_t inner) {
-  const int64_t stride = tensor.strides.at(axis);
-  tensor.shape[axis] /= samples * inner;
-  tensor.strides[axis] *= samples * inner;
-  tensor.shape.insert(tensor.shape.begin() + axis + 1, inner);
-  tensor.strides.insert(tensor.strides.begin() + axis + 1, stride);
-  tensor.shape.insert(tensor.shape.begin(), samples);
-  tensor.strides.insert(tensor.strides.begin(), stride * inner);
-  return tensor;
 }
 
 // With a first axis of length 1, and the others in the order of memory.
@@ -122,6 +84,41 @@ py::tuple as_tuple(const std::vector<int64_t>& values) {
 }
 
 }  // namespace
+
+Tensor from_dlpack(const py::capsule& capsule) {
+  const DlpackTensor* source = described_by(capsule);
+  const int type = source->device_type;
+  const bool on_gpu = type == kDlpackCuda || type == kDlpackManaged;
+  if (!on_gpu && type != kDlpackCpu && type != kDlpackPinned) {
+    throw py::value_error("the array is on neither the CPU nor a CUDA GPU; move it to one");
+  }
+  const char* kinds[] = {"int", "uint", "float", "opaque", "bfloat", "complex"};
+  const std::string kind =
+      source->type_code < 6 && source->lanes == 1 ? kinds[source->type_code] : "opaque";
+  Tensor tensor{reinterpret_cast<uintptr_t>(source->data) + source->byte_offset,
+                {source->shape, source->shape + source->ndim},
+                {},
+                source->type_code == 6 ? "bool" : kind + std::to_string(source->bits),
+                on_gpu ? source->device_index : -1,
+                capsule};
+  const int64_t item = source->bits / 8;
+  tensor.strides = dense_strides(tensor.shape, item);
+  for (int axis = 0; source->strides && axis < source->ndim; ++axis) {
+    tensor.strides[axis] = source->strides[axis] * item;
+  }
+  return tensor;
+}
+
+Tensor by_sample(Tensor tensor, size_t axis, int64_t samples, int64_t inner) {
+  const int64_t stride = tensor.strides.at(axis);
+  tensor.shape[axis] /= samples * inner;
+  tensor.strides[axis] *= samples * inner;
+  tensor.shape.insert(tensor.shape.begin() + axis + 1, inner);
+  tensor.strides.insert(tensor.strides.begin() + axis + 1, stride);
+  tensor.shape.insert(tensor.shape.begin(), samples);
+  tensor.strides.insert(tensor.strides.begin(), stride * inner);
+  return tensor;
+}
 
 int32_t dtype_code(const std::string& dtype) {
   if (dtype == "float32") return GRADVAR_FLOAT32;
@@ -157,7 +154,6 @@ void bind_tensor(py::module_& module) {
              self.shape = std::move(shape);
              return self;
            })
-      .def("by_sample", by_sample)
       .def("as_one_sample", as_one_sample)
       .def_readonly("pointer", &Tensor::pointer)
       .def_property_readonly("shape", [](const Tensor& self) { return as_tuple(self.shape); })

@@ -28,6 +28,13 @@ struct Tensor {
 // The constant of gradvar.h for a dtype's name; 0 if there is none.
 int32_t dtype_code(const std::string& dtype);
 
+// The capsule stays unconsumed, so its producer's destructor frees it along with the Tensor.
+Tensor from_dlpack(const py::capsule& capsule);
+
+// Where index i of an axis belongs to sample i / inner % samples: the samples become the first
+// axis, and that axis two.
+Tensor by_sample(Tensor tensor, size_t axis, int64_t samples, int64_t inner);
+
 void bind_tensor(py::module_& module);
 
 }  // namespace gradvar::python

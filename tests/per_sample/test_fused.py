@@ -34,7 +34,7 @@ def fused(gradients, kept, rounds=1):
         state.groups = None
     for _ in range(rounds):
         term = gradients._terms[0].scaled(FACTOR)
-        _native.fused_product(device, term, total, norms, state, OFFSET)
+        _native.fused_product(device, [term], total, norms, state, OFFSET)
         if state:
             state.count += len(gradients)
     found = {"sum": device.download(total), "norms": device.download(norms)}

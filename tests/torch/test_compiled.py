@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvar
 from gradvar.torch import Monitor
-from gradvar.torch._capture.compiled import program
+from gradvar.torch._capture.fx import program
 from torch_checks import (
     Model,
     assert_gradients,

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradvar.torch._capture import recurrent
+from gradvar.torch._capture.ops import rnn
 from torch_checks import Model, check_calls, check_model, squared_error
 
 SETTINGS = [
@@ -48,8 +48,8 @@ def test_a_sample_of_several_sequences():
 
 
 def test_a_rerun_that_strays_from_the_real_one_takes_the_loop(monkeypatch):
-    cell = recurrent._cell
-    monkeypatch.setattr(recurrent, "_cell", lambda *given: [1.01 * each for each in cell(*given)])
+    cell = rnn._cell
+    monkeypatch.setattr(rnn, "_cell", lambda *given: [1.01 * each for each in cell(*given)])
     model = Model(lambda s, x: s.cell(x)[0], cell=nn.LSTM(4, 2, bias=False, batch_first=True))
     check_model(model, torch.randn(4, 4, 4), slow=["cell.weight_ih_l0", "cell.weight_hh_l0"])
 

@@ -63,12 +63,12 @@ GRADVAR_DEVICE double tile_square(Shared& shared, const NormsParameters& job, i6
   auto gradient = Engine::multiply(shared.product, job.product, job.reading, {alone, sample}, 1);
   const product::Tile& tile = shared.product.tile;
   const product::Target& sums = job.product.target;
+  if constexpr (!IsLean) {
+    add_lookups<Engine>(gradient, shared, job.lookups, sample, 1 / job.product.factor);
+  }
   if (sums.data) {
     Engine::store(shared.product, gradient, product::corner_of<T>(sums, tile), sums.band.columns,
                   sums.accumulate || sample > tile.output * job.slab_samples);
-  }
-  if constexpr (!IsLean) {
-    add_lookups<Engine>(gradient, shared, job.lookups, sample, 1 / job.product.factor);
   }
   if (!job.scale.data) return block_sum(sum_of_squares(gradient.at), shared.scratch);
   const Scale scale =

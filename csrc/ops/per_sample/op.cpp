@@ -95,17 +95,26 @@ gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offse
 gradvar_status gradvar_fused_product(const gradvar_term* term, void* batch_sum, double* norms,
                                      const gradvar_moments* moments, int64_t offset,
                                      const gradvar_context* context) {
+  return gradvar_internal_fused_product(term, 1, batch_sum, norms, moments, offset, context);
+}
+
+gradvar_status gradvar_internal_fused_product(const gradvar_term* terms, int32_t term_count,
+                                              void* batch_sum, double* norms,
+                                              const gradvar_moments* moments, int64_t offset,
+                                              const gradvar_context* context) {
   return run(context, [&](Call& call) {
-    const Gradients all = checked_gradients(call, checked_pointer(term, "term"), 1);
-    GRADVAR_REQUIRE(all.only(Kind::kProduct),
+    const Gradients all = checked_gradients(call, checked_pointer(terms, "term"), term_count);
+    GRADVAR_REQUIRE(term_count > 1 || all.only(Kind::kProduct),
                     "term->kind is %d; only GRADVAR_DENSE and GRADVAR_CONV are products, so use "
                     "gradvar_sum and gradvar_moments_add",
-                    term->kind);
+                    terms->kind);
+    GRADVAR_REQUIRE(term_count == 1 || suits_fusing(call, all, moments),
+                    "these terms are not one product with lookups, so use gradvar_sum");
     const int item = all.is_double ? 8 : 4;
     Outputs outputs = checked_outputs(all, moments, offset, norms);
     outputs.sum = checked_pointer(batch_sum, "batch_sum", item);
     if (all.samples == 0) return product::clear(call, batch_sum, all.parameters() * item);
-    add_statistics(call, all, outputs);
+    term_count == 1 ? add_statistics(call, all, outputs) : fuse(call, all, outputs);
   });
 }
 

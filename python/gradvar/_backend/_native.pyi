@@ -23,7 +23,6 @@ class Tensor:
     @staticmethod
     def from_numpy(array: object, dtype: str, /) -> Tensor: ...
     def part(self, first: int, shape: Sequence[int], /) -> Tensor: ...
-    def by_sample(self, axis: int, samples: int, inner: int, /) -> Tensor: ...
     def as_one_sample(self) -> Tensor: ...
     pointer: int
     shape: tuple[int, ...]
@@ -89,7 +88,7 @@ class Term:
         self,
         kind: int,
         inputs: Tensor | None,
-        grad_outputs: Tensor,
+        grad_outputs: Tensor | None,
         parameter_axes: int = 0,
         window: Sequence[Sequence[int]] | None = None,
         groups: int = 1,
@@ -106,6 +105,14 @@ class Term:
     ) -> Term: ...
     def scaled(self, factor: float, allow_tf32: bool = False) -> Term: ...
     def with_scale(self, scale: Tensor, /) -> Term: ...
+
+class Descriptor:
+    def __init__(
+        self, prototype: Term, axis: int, inner: int, samples: int, is_swapped: bool, /
+    ) -> None: ...
+    def term(
+        self, inputs: object, grad_outputs: object, sample_ids: Tensor | None, gpu: int, /
+    ) -> Term: ...
 
 _Model = Sequence[Sequence[Term]]
 
@@ -147,9 +154,12 @@ def moments_add(
     norms: Tensor | None,
     /,
 ) -> None: ...
+def segment_norms(
+    device: Device, matrix: Tensor, widths: Sequence[int], rows: Sequence[int], table: Tensor, /
+) -> None: ...
 def fused_product(
     device: Device,
-    term: Term,
+    terms: Sequence[Term],
     batch_sum: Tensor,
     norms: Tensor | None,
     moments: _Moments | None,

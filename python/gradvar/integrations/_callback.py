@@ -53,16 +53,12 @@ class Measuring:
         if self._arguments.get("scaler") not in (None, scaler):
             raise ValueError("scaler is not the trainer's own; leave it out, and that one is used")
 
-    def _start(
-        self, model: torch.nn.Module, step: int, optimizers: Sequence[Any], scaler: Any = None
-    ) -> None:
+    def _start(self, model: torch.nn.Module, step: int, optimizers: Sequence[Any]) -> None:
         """`step` counts the trainer's optimizer steps so far."""
         self._stop()
         state, self._saved = self._state(), {}
         with ExitStack() as run:
-            monitor = run.enter_context(
-                Monitor(model, **self._arguments_for(optimizers) | {"scaler": scaler})
-            )
+            monitor = run.enter_context(Monitor(model, **self._arguments_for(optimizers)))
             fresh = monitor.state_dict() | {"steps": step}
             monitor.load_state_dict(state or fresh)
             if monitor.state_dict()["steps"] != step:  # it is of another run, or outdated
@@ -84,7 +80,7 @@ class Measuring:
     def _is_measured(self) -> bool:
         return bool(self._state()["steps"] % self._arguments["every"] == 0)
 
-    def _step(self, loss_scale: float) -> dict[str, float]:
+    def _step(self, loss_scale: float | None = None) -> dict[str, float]:
         """Ends a step, and returns what is to be logged."""
         assert self.monitor
         with self._warning_instead():
@@ -95,15 +91,6 @@ class Measuring:
                 smoothed = {f"{PREFIX}smoothed_noise_scale{end}": x for end, x in ends.items()}
                 return report.to_dict(PREFIX) | smoothed
         return {}
-
-    def _skip(self, reason: str) -> None:
-        """Ends a step whose numbers would be wrong. Other ranks may be waiting in step()."""
-        assert self.monitor
-        before = self.monitor.state_dict()
-        with self._warning_instead():
-            self.monitor.step()
-        self.monitor.load_state_dict(before | {"steps": before["steps"] + 1})
-        self._warn(reason)
 
     @contextmanager
     def _warning_instead(self) -> Iterator[None]:

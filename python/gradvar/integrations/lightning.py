@@ -1,5 +1,6 @@
 """`MonitorCallback` for the Trainer of Lightning."""
 
+import functools
 from typing import Any
 
 try:
@@ -12,7 +13,7 @@ except ImportError as error:
 import torch
 
 from gradvar.integrations._callback import Measuring, of_whole_model
-from gradvar.torch import _Facade
+from gradvar.torch import _Hook
 
 __all__ = ["MonitorCallback"]
 
@@ -32,13 +33,12 @@ class MonitorCallback(Measuring, Callback):
 
     def __init__(self, every: int = 10, **monitor_arguments: Any) -> None:
         super().__init__(every, **monitor_arguments)
-        self._facade: _Facade | None = None
-        self._batch: Any = None
-        self._has_recorded = False
+        self._is_fitting = False
+        self._calls: list[tuple[str, Any, Any, Any]] = []
         self._open_step: int | None = None  # the global step, while a batch may still add to it
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_facade": None, "_batch": None, "_open_step": None}
+        return super().__getstate__() | {"_is_fitting": False, "_calls": [], "_open_step": None}
 
     @property
     def state_key(self) -> str:
@@ -48,7 +48,7 @@ class MonitorCallback(Measuring, Callback):
         return dict(self._state())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.monitor and self._facade:  # a tuner rewinds in the middle of a run
+        if self.monitor and self._is_fitting:  # a tuner rewinds in the middle of a run
             self.monitor.load_state_dict(state_dict)
         else:
             self._saved = dict(state_dict)
@@ -64,18 +64,25 @@ class MonitorCallback(Measuring, Callback):
                 "MonitorCallback cannot tell each sample's gradient under DeepSpeed; use "
                 'strategy="ddp", or remove the callback'
             )
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._check_scaler(scaler)
-        # A wrapper such as DDP runs the whole of training_step() as one call of the module.
-        facade = _Facade(pl_module, depth=int(trainer.strategy.model is not pl_module))
-        self._start(facade, trainer.global_step, trainer.optimizers, scaler)
-        self._run.callback(facade.close)
-        self._has_recorded = False
-        self._facade = facade
+        self._check_scaler(getattr(trainer.precision_plugin, "scaler", None))
+        self._start(pl_module, trainer.global_step, trainer.optimizers)
+        self._is_fitting = True
+        # These two refer to a submodule's arguments, if the step has just one such call.
+        if any(self._arguments.get(name) is not None for name in ("samples", "batch_axis")):
+            for name, module in pl_module.named_modules():
+                if any(each.requires_grad for each in module.parameters()):
+                    hook = _Hook(functools.partial(self._note, name))
+                    self._run.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+
+    def _note(self, name: str, *call: Any) -> None:
+        if self._open_step is not None and self._is_measured and torch.is_grad_enabled():
+            inner = f"{name}." if name else ""  # which have returned before it
+            self._calls = [each for each in self._calls if not each[0].startswith(inner)]
+            self._calls.append((name, *call))
 
     def _stop(self) -> None:
         self._end_batch()
-        self._facade = None
+        self._is_fitting = False
         super()._stop()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -87,22 +94,19 @@ class MonitorCallback(Measuring, Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        assert self._facade
+        assert self.monitor
         self._end_batch()
-        self._batch, self._open_step = batch, trainer.global_step
+        self._open_step = trainer.global_step
         self._set_counting(self._is_measured)
-        if self._is_measured or not self._has_recorded:  # the first batch is the one compiled
-            self._has_recorded = True
-            self._facade.record()
+        if self._is_measured:
+            self.monitor._calls.set_batch(batch)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
     ) -> None:
-        if self._facade and self._open_step is not None and self._is_measured:
-            with self._warning_instead():
-                self._facade.replay(loss, self._batch)
-        elif self._facade:
-            self._facade.forget()
+        calls, self._calls = self._calls, []
+        if self.monitor and len(calls) == 1 and (name := calls[0][0]):
+            self.monitor._calls.note(pl_module.get_submodule(name), *calls[0][1:], False)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
@@ -115,10 +119,10 @@ class MonitorCallback(Measuring, Callback):
         self._end_batch()
 
     def _end_batch(self) -> None:
-        self._batch = self._open_step = None
+        self._open_step, self._calls = None, []
         self._set_counting(False)
-        if self._facade:
-            self._facade.forget()
+        if self.monitor:
+            self.monitor._calls.set_batch(None)
 
     def _end_step(self, trainer: Trainer) -> None:
         """Once: LBFGS goes on to evaluate the batch at other weights, which does not count."""
@@ -126,7 +130,8 @@ class MonitorCallback(Measuring, Callback):
             return
         self._end_batch()
         # Lightning divides by this in a short last group too.
-        if values := self._step(1 / trainer.accumulate_grad_batches):
+        batches = trainer.accumulate_grad_batches
+        if values := self._step(1 / batches if batches > 1 else None):
             # pl_module.log() would drop all but the steps that log_every_n_steps picks.
             for logger in trainer.loggers:
                 logger.log_metrics(dict(values), step=step)

@@ -1,12 +1,12 @@
 """Gradient statistics of unmodified PyTorch models."""
 
 from gradvar.torch._distributed import all_reduce_moments
-from gradvar.torch._facade import _Facade as _Facade
 from gradvar.torch._functional import _gradients_of as _gradients_of
 from gradvar.torch._functional import _own_passes as _own_passes
 from gradvar.torch._functional import _whole_parameters as _whole_parameters
 from gradvar.torch._functional import per_sample_gradients
 from gradvar.torch._monitor import Monitor
+from gradvar.torch._monitor import _Hook as _Hook
 from gradvar.torch._report import Report
 
 __all__ = ["Monitor", "Report", "all_reduce_moments", "per_sample_gradients"]

@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import checkpoint
 
 from gradvar._core import from_array
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import Anchor, Backward, Owners, Trace, Unsupported
+from gradvar.torch import _compat, _self_check
+from gradvar.torch._capture import Backward, NoPerSampleGradient, PerSample
+from gradvar.torch._compat import engine, tensors
 from gradvar.torch._messages import UNSEEN, Refusal, warn_of_loops
 from gradvar.torch._parallel import is_sharded, layouts_in
 
@@ -35,59 +36,46 @@ def _own_passes() -> Iterator[None]:
         this_thread.is_own = before
 
 
-@contextmanager
-def _differentiable_checkpoints() -> Iterator[None]:
-    """autograd.grad cannot go through a reentrant checkpoint. The other kind computes the same."""
-    function: Any = checkpoint.CheckpointFunction
-    original, is_outermost = function.apply, "apply" not in vars(function)
-
-    def apply(run: Any, preserve_rng_state: bool, *arguments: Any) -> Any:
-        has_gradient = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
-        if not has_gradient or not this_thread.is_own:
-            return original(run, preserve_rng_state, *arguments)
-        return checkpoint.checkpoint(
-            run, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
-        )
-
-    try:
-        if is_outermost:
-            function.apply = apply
-        yield
-    finally:
-        if is_outermost:
-            del function.apply
+def version_objection() -> str | None:
+    if _compat.is_tested():
+        return None
+    with _own_passes():
+        return _self_check.objection(_captured)
 
 
 def _gradients_of(
     losses: Tensor, parameters: Mapping[str, Tensor]
 ) -> dict[str, PerSampleGradients]:
     """From one loss per sample, whose graph this uses up."""
-    samples, backward = len(losses), Backward(needs_sums=False)
-    running = [backward]  # emptied afterwards, since a part of the graph may be the caller's
-    anchor = Anchor(losses, Owners.counting(samples, 0, 1))
-    is_watched = any(p._backward_hooks for p in parameters.values())  # those get the real sums
-    Trace([anchor], samples, parameters, lambda _: next(iter(running), None), fused=not is_watched)
-    try:
-        with _own_passes():
-            sums = torch.autograd.grad(losses.sum(), list(parameters.values()), allow_unused=True)
-    finally:
-        running.clear()
-    gradients, refused, loops = {}, {}, {}
-    for (name, parameter), total in zip(parameters.items(), sums, strict=True):
-        try:
-            shared = None if total is None else backward.take(parameter, total)[1]
-            if shared and any(shared.flags):
-                raise Unsupported(UNSEEN)
-            gradients[name] = (
-                shared.built() if shared and shared.parts else _zeros(parameter, samples)
-            )
-            if shared and shared.looped:
-                loops[name] = shared.looped
-        except Unsupported as error:
-            refused[name] = str(error)
+    if objection := version_objection():
+        raise Refusal(dict.fromkeys(parameters, objection))
+    return _captured(losses, parameters)
+
+
+def _captured(losses: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, PerSampleGradients]:
+    samples, gradients, refused, loops = len(losses), {}, {}, {}
+    leaves = {id(parameter): number for number, parameter in enumerate(parameters.values())}
+    is_watched = any(map(tensors.has_hooks, parameters.values()))  # those get the real sums
+    with closing(Backward([losses], leaves, not is_watched, None)) as backward, _own_passes():
+        backward.follow_losses(samples)
+        sums = torch.autograd.grad(
+            losses, [*parameters.values()], torch.ones_like(losses), allow_unused=True
+        )
+        for number, ((name, parameter), total) in enumerate(
+            zip(parameters.items(), sums, strict=True)
+        ):
+            try:
+                found = PerSample() if total is None else backward.take(number, total)
+                if any(found.flags):
+                    raise NoPerSampleGradient(UNSEEN)
+                gradients[name] = found.built() if found.parts else _zeros(parameter, samples)
+                if found.looped:
+                    loops[name] = found.looped
+            except NoPerSampleGradient as error:
+                refused[name] = str(error)
     if refused:
         raise Refusal(refused)
-    warn_of_loops(loops, samples, stacklevel=3)
+    warn_of_loops(loops, samples, stacklevel=4)
     return gradients
 
 
@@ -134,7 +122,7 @@ def per_sample_gradients(
     """
     parameters, model = _whole_parameters(model), unwrapped(model)
     with torch.enable_grad(), _own_passes():
-        with _differentiable_checkpoints():
+        with engine.differentiable_checkpoints(lambda: this_thread.is_own):
             if isinstance(inputs, Mapping):
                 outputs = model(**inputs)
             elif isinstance(inputs, tuple) and not isinstance(inputs, PackedSequence):

@@ -1,6 +1,5 @@
 """One parameter's statistics over one backward pass, in as few calls as can be."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +12,8 @@ from gradvar import per_sample
 from gradvar._backend import Array, Result, Term, _native, describe
 from gradvar._core import ARRAY, Accumulator
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import Built
+from gradvar.torch._capture import Terms
+from gradvar.torch._compat import tensors
 
 # Below this a copy is quicker than a promise of one.
 LEAST_LAZY_ENTRIES = 2**14
@@ -69,10 +69,7 @@ def scaled(gradients: PerSampleGradients, factor: float) -> PerSampleGradients:
     """Their products may use TF32 if the user lets PyTorch's own do so."""
     if gradients._source.tensor.gpu < 0:
         return gradients._scaled(factor)
-    products = torch.backends.cuda.matmul
-    # Where both settings exist, reading the older one can raise.
-    precision = getattr(products, "fp32_precision", None)
-    return gradients._scaled(factor, precision == "tf32" if precision else products.allow_tf32)
+    return gradients._scaled(factor, tensors.allows_tf32())
 
 
 def kept(arrived: Tensor) -> Tensor:
@@ -85,8 +82,7 @@ def kept(arrived: Tensor) -> Tensor:
     if is_large and arrived.is_cpu and not arrived.is_sparse:
         storage = arrived.untyped_storage()
         if storage.resizable() and not storage.is_shared():
-            with contextlib.suppress(RuntimeError):  # for pinned memory, say
-                return arrived._lazy_clone()
+            return tensors.lazy_copy(arrived)
     return arrived.clone()
 
 
@@ -135,20 +131,20 @@ def moments_of(
     return moments
 
 
-def can_wait(part: Built) -> bool:
+def can_wait(part: Terms) -> bool:
     """Whether the moments are best left until somebody asks. Those of rank-one gradients take a
     product of their own in any case, and their factors are often far smaller than they are."""
     if part.rank_one is None:
         return False
-    size = math.prod(part.gradients.shape[1:])
+    size = math.prod(part.shape[1:])
     return part.rank_one[0].is_cpu and sum(side.nbytes for side in part.rank_one) < 8 * size
 
 
-def moments_later(part: Built, factor: float, arrived: Tensor) -> Callable[[], Tensor]:
+def moments_later(part: Terms, factor: float, arrived: Tensor) -> Callable[[], Tensor]:
     assert part.rank_one is not None
     # The inputs may be the user's own memory, which is left as it is.
-    gradient, total = part.gradients._source.tensor.owner, kept(arrived)
-    sides = [kept(side) if side is gradient else side.clone() for side in part.rank_one]
+    sides = [kept(side) if side is part.like else side.clone() for side in part.rank_one]
+    total = kept(arrived)
 
     def moments() -> Tensor:
         return moments_of([(0, per_sample.dense(*sides))], factor, total, None)
@@ -175,7 +171,7 @@ def fuse(
     moments = Result("torch", device, (2, *shape), "float64") if variance else None
     _native.fused_product(
         device,
-        scaled(gradients, factor)._terms[0],
+        scaled(gradients, factor)._terms,
         describe(total, "a gradient").tensor,
         norms,
         _empty_accumulator(moments, 0, gradients) if moments else None,

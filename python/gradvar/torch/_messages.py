@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 
 UNSEEN = (
-    "part of the gradient does not come through the model's outputs, as with a weight penalty in "
-    "the loss or a use outside the model's forward(); use the optimizer's weight decay, or move "
-    "that use into the model"
+    "part of the gradient belongs to no sample, as with a weight penalty in the loss, a loss on "
+    "padding, or a hook that changes a weight's gradient on its way; use the optimizer's weight "
+    "decay, mask the padding, or hook the parameter itself"
 )
 
 BY_BATCHES = (
@@ -21,13 +21,12 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class Refusal(RuntimeError):
-    def __init__(self, reasons: Mapping[str, str], way_out: str = "") -> None:
+    def __init__(self, reasons: Mapping[str, object], way_out: str = "") -> None:
         """From the reason for each parameter. It names all that share the first one."""
         reason = next(iter(reasons.values()))
         names = _listed(name for name in reasons if reasons[name] == reason)
         super().__init__(
-            f"no per-sample gradients for {names}: {reason}. Or leave out these parameters"
-            + (way_out and f". {way_out}")
+            f"no per-sample gradients for {names}: {reason}. {way_out}".removesuffix(". ")
         )
 
 

@@ -1,9 +1,8 @@
 """`Monitor`: statistics of per-sample gradients from an ordinary training step."""
 
-import itertools
+import functools
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any, Self
@@ -13,25 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradvar._core import one_of, whole_number
-from gradvar.torch._batches import BatchPass
-from gradvar.torch._capture import (
-    Backward,
-    Samples,
-    Trace,
-    data_of,
-    reason_for,
-    tensors_in,
-    uncompiled,
-)
-from gradvar.torch._functional import this_thread, unwrapped
+from gradvar.torch._capture import Calls, as_refusal, tensors_in, watch_forward
+from gradvar.torch._collectives import all_reduce
+from gradvar.torch._compat import compiler, engine, uncompiled
+from gradvar.torch._functional import this_thread, unwrapped, version_objection
 from gradvar.torch._messages import Refusal, warn_of_loops
 from gradvar.torch._optimizer import Scales, checked_optimizer
-from gradvar.torch._parallel import objection_to, require_same_shapes
-from gradvar.torch._passes import Pass, Passes
-from gradvar.torch._relay import Method, compiles_autograd, relay, retraced
+from gradvar.torch._parallel import is_distributed, objection_to, require_same_shapes
 from gradvar.torch._report import Report
 from gradvar.torch._selection import Selection
-from gradvar.torch._tally import Batch
+from gradvar.torch._step import Options, Step, Totals
 from gradvar.torch._window import Window
 
 STATE_VERSION = 2
@@ -39,18 +29,28 @@ _COMPILED_AUTOGRAD = (
     "compiled autograd cannot run the hooks that follow the samples; set "
     "torch._dynamo.config.compiled_autograd = False"
 )
+_UNEVEN_SHARDS = (
+    "the ranks divide their losses in different ways, and their gradients have gone to the shards "
+    "together; make each pass's loss its own mean, over the same number of passes"
+)
 
 
 class _Hook:
-    """Calls a method of the monitor. A copy or a pickle of the model gets one that does nothing."""
+    """Tells the monitor of a call. A copy or a pickle of the model gets one that does nothing."""
 
-    def __init__(self, method: Method | None = None) -> None:
-        self._method = method
+    def __init__(self, note: Callable[[Any, Any, Any], None] | None = None) -> None:
+        self._note = note
 
     @uncompiled
     def __call__(self, _: nn.Module, *call: Any) -> None:
-        if self._method is not None:  # a stored model may also have it as a pre-hook
-            relay(self._method, *call)
+        if self._note is None:  # a stored model may also have it as a pre-hook
+            return
+        if not torch.compiler.is_compiling():
+            self._note(*call)
+        elif torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+            # As a list, since the result's own containers are filled only afterwards.
+            later = functools.partial(self._note, call[0], call[1], [*tensors_in(call[2])])
+            compiler.after_the_graph.register_hook(later)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
@@ -62,16 +62,17 @@ class Monitor:
     Call `step()` after the backward passes of each optimizer step.
 
     Args:
-        reduction: how each backward's loss combines its samples, "mean" or "sum".
+        reduction: how each backward's loss combines its samples, "mean" or "sum". None reads it
+            from the loss.
         variance: also report each parameter's mean and variance.
         every: measure one step in this many, starting with the first. The others cost nothing.
         parameters: names, or a predicate on the name. None is all that require grad.
-        scaler: a GradScaler, whose factor is removed.
-        batch_axis: the axis of the model's first tensor argument that counts samples.
+        scaler: a GradScaler, whose factor is removed. None finds one by itself.
+        batch_axis: the axis of the model's first tensor argument that counts rows. None finds it.
         distributed: True merges over all ranks once torch.distributed is initialised, and each must
             then call `step()`. A process group merges over that; False keeps to this rank.
-        samples: a function of the model's own arguments, for batches whose first tensor does not
-            count samples. It returns their number, or a tensor of sample indices that is shaped
+        samples: a function of the model's own arguments, which says what the samples are in
+            place of the loss. It returns their number, or a tensor of sample indices that is shaped
             like the leading axes of the outputs, with -1 for padding.
         fused: gradvar's kernel makes a dense or convolution weight's gradient and its statistics
             in one product. `.grad` is then as without the monitor up to rounding, not to the bit.
@@ -92,12 +93,12 @@ class Monitor:
         self,
         model: nn.Module,
         *,
-        reduction: str = "mean",
+        reduction: str | None = None,
         variance: bool = False,
         every: int = 1,
         parameters: Iterable[str] | Callable[[str], bool] | None = None,
         scaler: Any = None,
-        batch_axis: int = 0,
+        batch_axis: int | None = None,
         distributed: Any = True,
         samples: Callable[..., Any] | None = None,
         fused: bool = False,
@@ -106,12 +107,13 @@ class Monitor:
         power: float = 1,
         window: int | None = 20,
     ) -> None:
-        self._by_batches = one_of(unit, "unit", ("sample", "batch")) == 1
+        by_batches = one_of(unit, "unit", ("sample", "batch")) == 1
         self._optimizer, self._power = checked_optimizer(optimizer, power), power
         self._decay = 1.0 if window is None else 1 - 1 / whole_number(window, "window", 1)
-        self._is_mean = one_of(reduction, "reduction", ("sum", "mean")) == 1
+        if reduction is not None:
+            one_of(reduction, "reduction", ("sum", "mean"))
         self._every = whole_number(every, "every", 1)
-        self._samples = Samples(whole_number(batch_axis, "batch_axis", 0), samples)
+        axis = None if batch_axis is None else whole_number(batch_axis, "batch_axis", 0)
         if samples is not None and not callable(samples):
             raise TypeError(
                 f"samples must be a function of the model's arguments, not {samples!r}; "
@@ -122,118 +124,75 @@ class Monitor:
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
         self._selection = Selection(model, parameters, self._on_gradient, self._on_unit)
-        self._model, self._variance = unwrapped(model), bool(variance)
-        self._scaler, self._distributed, self._is_fused = scaler, distributed, bool(fused)
-        self._hooks = ExitStack()
-        self._hooked: dict[tuple[int, Method], nn.Module] = {}
-        self._closed = self._is_shared_out = self._ranks_agree = False
+        self._options = Options(reduction, bool(variance), bool(fused), by_batches, scaler)
+        self._model, self._calls, self._distributed = (
+            unwrapped(model),
+            Calls(axis, samples),
+            distributed,
+        )
+        self._closed = self._ranks_agree = False
         self._steps = self._pauses = self.overflowed = 0
-        self._window, self._numbers = Window(), itertools.count()
+        self._window, self._words = Window(), ""
         self.routes: dict[str, str] = {}
         self._told_of_loops: set[str] = set()
-        self._told_of_discard = False
+        self._proved: set[Any] = set()
+        # It stays through skipped steps, or compiled code would come in two versions.
+        self._hooks, hook = ExitStack(), _Hook(self._after_forward)
+        self._hooks.enter_context(self._model.register_forward_hook(hook, with_kwargs=True))
+        self._hooks.enter_context(compiler.retraced(self._model))
+        self._listener = _Listener(self)
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._samples.forget()
-        self._passes: Passes | None = None
-        self._objection: str | None = None
+        self._step: Step | None = None
         is_measured = not self._closed and self._steps % self._every == 0
+        engine.listen(self._listener, is_measured)
         self._selection.unwatch(but_latest=is_measured)
-        if not is_measured:
-            return
-        is_mean = self._is_mean and not self._is_shared_out
-        kind = BatchPass if self._by_batches else Pass
-        scales = Scales(self._optimizer, self._power, self._selection) if self._optimizer else None
-        self._passes = Passes(kind, self._variance, is_mean, self._scaler, scales)
-        for module in self._model.modules():
-            if isinstance(module, nn.EmbeddingBag):
-                self._hook(module, self._after_bags)
-        self._hook(self._model, self._after_forward)
-        if not self._selection.is_watching:
-            self._selection.watch()
-
-    def _hook(self, module: nn.Module, method: Method) -> None:
-        """It stays through skipped steps, or compiled code would come in two versions."""
-        if (id(module), method) not in self._hooked:
-            self._hooked[id(module), method] = module
-            self._hooks.enter_context(module.register_forward_hook(_Hook(method), with_kwargs=True))
-            self._hooks.enter_context(retraced(module))
-
-    def _current(self, outer: Backward | None = None) -> Pass | None:
-        """The backward pass that is running, unless it is to be ignored."""
-        if self._passes is None or self._objection or self._pauses or this_thread.is_own:
-            return None
-        return self._passes.current(outer)
-
-    def _after_bags(self, arguments: Any, keywords: Any, result: Any) -> None:
-        if self._passes is not None:
-            self._samples.note_bags(arguments, keywords, result)
+        if is_measured:
+            scales = self._optimizer and Scales(self._optimizer, self._power, self._selection)
+            self._step = Step(self._options, self._selection, self._calls, scales, self._proved)
 
     def _after_forward(self, arguments: Any, keywords: Any, result: Any) -> None:
-        if self._passes is None:
+        if (
+            self._step
+            and torch.is_grad_enabled()
+            and not this_thread.is_own
+            and not engine.is_transformed()
+        ):
+            self._calls.note(self._model, arguments, keywords, result, bool(self._pauses))
+
+    def _before_backward(self, request: engine.Request, around: ExitStack) -> None:
+        if (step := self._step) is None or this_thread.is_own or engine.is_transformed():
             return
-        if compiles_autograd():
-            self._objection = _COMPILED_AUTOGRAD
+        if running := step.running:  # a reentrant checkpoint's, say
+            return step.join(running, request, around)
+        if self._pauses or not (parameters := self._selection.watch()):
             return
-        is_transformed = torch._C._are_functorch_transforms_active()
-        try:
-            if torch.is_grad_enabled() and not this_thread.is_own and not is_transformed:
-                self._trace(arguments, keywords, result)
-        except Exception as error:
-            self._mark(result, reason_for(error))
-        finally:
-            self._samples.forget()
-
-    def _trace(self, arguments: Any, keywords: Any, result: Any) -> None:
-        parameters = {} if self._pauses else self._selection.watch()
-        if parameters:
-            merged = self._group(), self._distributed is True
-            layouts = self._selection.layouts
-            self._objection = self._objection or objection_to(
-                self._model, parameters, layouts, *merged
-            )
-        if not parameters or self._objection:
-            return self._mark(result, None)
-        if self._by_batches:
-            count = self._samples.count(arguments, keywords, result)
-            return self._mark(result, None, Batch(next(self._numbers), count, parameters))
-        count, anchors = self._samples.find(self._model, arguments, keywords, result)
-        if count:
-            has_history = any(data_of(each).grad_fn for each in tensors_in([arguments, keywords]))
-            Trace(anchors, count, parameters, self._current, has_history, self._is_fused)
-        else:
-            self._mark(result, None)
-
-    def _mark(self, result: Any, objection: str | None, batch: Batch | None = None) -> None:
-        """Tells the passes through a call without a trace to refuse it, to count it as a batch, or
-        else to leave it out."""
-
-        @uncompiled
-        def tell(_: Any) -> None:
-            if running := self._current():
-                running.objection = running.objection or objection
-                running.is_excused = True
-                if batch and batch.samples and isinstance(running, BatchPass):
-                    running.calls.append(batch)
-
-        for output in tensors_in(result):
-            if node := data_of(output).grad_fn:
-                node.register_prehook(tell)
+        if request.inputs and not {*map(id, request.inputs)} & {*map(id, parameters.values())}:
+            return
+        merged = self._group(), self._distributed is True
+        step.objection = (
+            step.objection
+            or version_objection()
+            or (_COMPILED_AUTOGRAD if compiler.compiles_autograd() else None)
+            or objection_to(self._model, parameters, self._selection.layouts, *merged)
+        )
+        if not step.objection:
+            step.enter(request, parameters, around)
 
     @uncompiled
     def _on_unit(self, unit: Any, is_over: bool) -> None:
         layouts = {n: each for n, each in self._selection.layouts.items() if each.unit is unit}
-        if self._passes and layouts and (running := self._current()):
+        if self._step and layouts and (running := self._step.running):
             if is_over:
-                self._passes.scatter(running, layouts)
-            elif self._passes.scales:
-                self._passes.scales.gather(layouts)
+                self._step.scatter(running, layouts)
+            elif self._step.scales:
+                self._step.scales.gather(layouts)
 
     @uncompiled
-    def _on_gradient(self, name: str, parameter: Tensor, gradient: Tensor | None) -> None:
-        if gradient is not None and (running := self._current()):
-            running.receive(name, parameter, gradient)
+    def _on_gradient(self, name: str, gradient: Tensor | None) -> Tensor | None:
+        running = self._step and self._step.running
+        return running.receive(name, gradient) if running else None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -244,24 +203,17 @@ class Monitor:
         finally:
             self._pauses -= 1
 
-    def _count_shares(self, is_shared_out: bool) -> None:
-        """For trainers, before a step's first backward pass. True says that each pass's loss is its
-        part of the mean over all the step's samples, on all ranks, whatever `reduction` is."""
-        self._is_shared_out = is_shared_out
-        if self._passes is not None:
-            self._passes.is_mean = self._is_mean and not is_shared_out
-
     def _group(self) -> Any:
         if self._distributed is not True:
             return self._distributed or None
-        several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        several = is_distributed() and dist.get_world_size() > 1
         return dist.group.WORLD if several else None
 
     @uncompiled
-    def step(self, loss_scale: float = 1.0) -> Report | None:
+    def step(self, loss_scale: float | None = None) -> Report | None:
         """Ends a step; call it after its backward passes.
 
-        `loss_scale` is any further factor on the loss, such as 1 / K with K accumulated batches.
+        `loss_scale` is a factor to take off the loss, in place of any that accumulation shows.
         Returns None on a step that `every` skips, whose gradients are not finite, or that comes
         before the optimizer has a second moment.
         """
@@ -269,48 +221,46 @@ class Monitor:
             return torch.compiler.disable(self.step)(loss_scale)  # type: ignore[no-any-return,no-untyped-call]
         if self._closed:
             raise RuntimeError("this Monitor is closed; make a new one")
-        if not isinstance(loss_scale, Real) or not 0 < float(loss_scale) < math.inf:
+        is_number = isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf
+        if loss_scale is not None and not is_number:
             raise ValueError(f"loss_scale must be a positive, finite number, not {loss_scale!r}")
-        passes, objection, group = self._passes, self._objection, self._group()
+        step, group = self._step, self._group()
         self._steps += 1
         self._begin_step()
-        if passes is None:
+        if step is None:
             return None
-        tally = passes.tally
-        tally.parameters = tally.parameters or self._selection.latest
-        layouts = {n: each for n, each in self._selection.layouts.items() if n in tally.parameters}
-        if objection:  # to which all ranks have come
-            raise Refusal(dict.fromkeys(tally.parameters, objection))
+        statistics = (totals := step.totals).statistics
+        parameters = statistics.parameters = statistics.parameters or self._selection.latest
+        layouts = {n: each for n, each in self._selection.layouts.items() if n in parameters}
+        if step.objection:
+            raise Refusal(dict.fromkeys(parameters, step.objection))
         if group is not None and not self._ranks_agree:
-            require_same_shapes(tally.parameters, group)
+            require_same_shapes(parameters, group)
             self._ranks_agree = True
-        if passes.objection:
-            tally.refused |= dict.fromkeys(layouts, passes.objection)
-        usual = "batch" if self._by_batches else "factors"
+        usual = "batch" if self._options.by_batches or statistics.has_whole_batches else "factors"
         self.routes = {
-            name: "loop" if name in tally.loops else "fused" if name in tally.fused else usual
-            for name in tally.parameters
-            if name not in tally.refused
+            name: "loop"
+            if name in statistics.loops
+            else "fused"
+            if name in statistics.fused
+            else usual
+            for name in parameters
+            if name not in statistics.refused
         }
         with torch.no_grad():
-            scale = passes.scale(next(iter(tally.parameters.values())).device) * float(loss_scale)
-            report = tally.report(scale, group, self._is_shared_out, layouts, self._by_batches)
-        if report is None:
-            self.overflowed += not tally.is_early
-            return None
-        self._window.add(report.snr, self._decay)
-
-        loops = {name: op for name, op in tally.loops.items() if name not in self._told_of_loops}
-        self._told_of_loops.update(loops)
-        if report.squared_norms is not None:
-            warn_of_loops(loops, len(report.squared_norms), stacklevel=2)
-        if not self._told_of_discard and any(passes.discarded):
-            self._told_of_discard = True
-            warnings.warn(
-                "this step counts a backward pass whose gradients zero_grad() threw away; if it "
-                "is no part of the update, run it under `with monitor.paused():`",
-                stacklevel=2,
+            factor = _common_factor(totals, loss_scale and float(loss_scale), group, bool(layouts))
+            report = statistics.report(
+                totals.loss_scale, group, factor, layouts, self._options.by_batches
             )
+        if report is None:
+            self.overflowed += not statistics.is_early
+            return None
+        self._proved |= step.proving
+        self._words = totals.words or self._words
+        self._window.add(report.snr, self._decay)
+        loops = {n: op for n, op in statistics.loops.items() if n not in self._told_of_loops}
+        self._told_of_loops.update(loops)
+        warn_of_loops(loops, statistics.samples, stacklevel=2)
         return report
 
     @property
@@ -323,7 +273,7 @@ class Monitor:
         return self._window.interval(level)
 
     def __str__(self) -> str:
-        return self._window.describe()
+        return self._window.describe() + (self._words and f"\nsamples       {self._words}")
 
     def state_dict(self) -> dict[str, int | float]:
         """Plain numbers, to be saved between steps."""
@@ -355,3 +305,46 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class _Listener:
+    """What the patches of PyTorch call. Nothing in here raises in the user's code."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def before_backward(self, request: engine.Request, around: ExitStack) -> None:
+        try:
+            self._monitor._before_backward(request, around)
+        except Exception as error:
+            if step := self._monitor._step:
+                step.fail(as_refusal(error))
+
+    def before_function(
+        self, arguments: Sequence[Any], around: ExitStack
+    ) -> Callable[[Any], None] | None:
+        monitor = self._monitor
+        if monitor._pauses or monitor._options.by_batches or engine.is_transformed():
+            return None
+        return watch_forward(arguments, monitor._selection.is_chosen, around)
+
+
+def _common_factor(totals: Totals, loss_scale: float | None, group: Any, is_sharded: bool) -> float:
+    """What all ranks' gradients still lack. If that differs between them, each takes its own now."""
+    statistics, own = totals.statistics, totals.weights.final(loss_scale)
+    rows = [[statistics.samples, *own]]
+    if group is not None:
+        device = next(iter(statistics.parameters.values())).device
+        table = torch.zeros(dist.get_world_size(group), 3, dtype=torch.float64)
+        table[dist.get_rank(group)] = table.new_tensor(rows[0])
+        table = table.to(device)
+        all_reduce(table, group)
+        rows = table.tolist()
+    mean = sum(samples for samples, _, _ in rows) / len(rows)
+    factors = [fixed + each * mean for samples, fixed, each in rows if samples] or [1.0]
+    if math.isclose(min(factors), max(factors), rel_tol=1e-9):
+        return factors[0]
+    if is_sharded:
+        raise Refusal(dict.fromkeys(statistics.parameters, _UNEVEN_SHARDS))
+    statistics.scale(own[0] + own[1] * mean or 1)
+    return 1.0

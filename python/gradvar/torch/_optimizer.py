@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from gradvar.torch._capture import Unsupported, wide_type
+from gradvar.torch._capture import NoPerSampleGradient, wide_type
 from gradvar.torch._parallel import Layout
 from gradvar.torch._selection import Selection
 
@@ -74,11 +74,11 @@ class Scales:
     def of(self, name: str) -> Tensor | None:
         """Dense and whole. None while the optimizer has no second moment for this parameter."""
         layout = self._selection.layouts.get(name)
-        parameter = layout.sharded if layout else self._selection.latest[name]
+        parameter = self._selection.holder(name)
         if self._group_of(parameter) is None:
-            raise Unsupported(_NOT_OPTIMIZED)
+            raise NoPerSampleGradient(_NOT_OPTIMIZED)
         if layout and name not in self._gathered:
-            raise Unsupported(_NOT_GATHERED)
+            raise NoPerSampleGradient(_NOT_GATHERED)
         scale = self._gathered[name] if layout else self._made_for(parameter)
         return None if scale is None else scale.contiguous()
 

@@ -1,20 +1,18 @@
 """Models that are spread over ranks: `fully_shard`, and the kinds that are refused."""
 
-import collections
-import functools
 import inspect
 import math
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from gradvar.torch._collectives import all_reduce
+from gradvar.torch._compat import fsdp
 from gradvar.torch._messages import Refusal
 
 _TENSOR_PARALLEL = (
@@ -32,18 +30,10 @@ _DIFFERENT = f"the ranks monitor parameters of different shapes, as in a pipelin
 
 
 class Layout:
-    """A parameter that `fully_shard` manages.
+    """A parameter that `fully_shard` manages. It has the fields of `fsdp.Managed`."""
 
-    Attributes:
-        unit: the parameters that are gathered and reduced together with it.
-        sharded: the DTensor that the optimizer holds.
-        gathered: what stands in for it in the autograd graph, once its unit has run.
-    """
-
-    def __init__(self, managed: Any, unit: Any) -> None:
-        self.unit, self.sharded = unit, managed.sharded_param
-        self.gathered: Tensor | None = getattr(managed, "_unsharded_param", None)
-        self.is_tensor_parallel: bool = managed.is_dtensor
+    def __init__(self, managed: fsdp.Managed) -> None:
+        _, self.unit, self.sharded, self.gathered, self.is_tensor_parallel = managed
         self._mesh, self._placements = self.sharded.device_mesh, self.sharded.placements
 
     @property
@@ -100,49 +90,23 @@ class Layout:
         return self._spread(shard, self._placements)
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def layouts_in(model: nn.Module) -> dict[int, Layout]:
     """By the id of what each module holds now, at times the shard and at times the whole."""
-    if not dist.is_available() or not dist.is_initialized():
+    if not is_distributed():
         return {}
-    states = {m._get_fsdp_state() for m in model.modules() if hasattr(type(m), "_get_fsdp_state")}  # type: ignore[operator]
-    return {
-        id(getattr(each._module_info.module, each._module_info.param_name)): Layout(each, unit)
-        for state in states
-        for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for each in (unit.fsdp_params if unit else ())
-    }
-
-
-def around_backward(unit: Any, hook: Callable[[Any, bool], None]) -> RemovableHandle:
-    """Calls hook(unit, is_over) as a unit's backward starts, and again before its reduction. All
-    ranks come there in one order, whatever their graphs."""
-
-    def through(original: Callable[..., None], is_over: bool, *arguments: Any) -> None:
-        # With neither, ranks may take different numbers of passes without waiting.
-        if unit.reduce_grads or unit.reshard_after_backward:
-            for each in list(unit._gradvar_hooks.values()):
-                each(unit, is_over)
-        original(*arguments)
-
-    if "_gradvar_hooks" not in vars(unit):
-        unit._gradvar_hooks = collections.OrderedDict()
-        unit.pre_backward = functools.partial(through, unit.pre_backward, False)
-        unit.post_backward = functools.partial(through, unit.post_backward, True)
-    handle = RemovableHandle(unit._gradvar_hooks)
-    unit._gradvar_hooks[handle.id] = hook
-    return handle
+    return {id(each.held): Layout(each) for each in fsdp.managed_in(model)}
 
 
 def _is_dtensor(parameter: Tensor) -> bool:
     return hasattr(parameter, "placements")
 
 
-def _is_flattened(parameter: Tensor) -> bool:
-    return hasattr(parameter, "_fsdp_flattened")
-
-
 def is_sharded(parameter: Tensor) -> bool:
-    return _is_dtensor(parameter) or _is_flattened(parameter)
+    return _is_dtensor(parameter) or fsdp.is_flattened(parameter)
 
 
 def objection_to(
@@ -152,10 +116,10 @@ def objection_to(
     group: Any,
     is_default: bool,
 ) -> str | None:
-    """For a call of the model. `is_default` if the user has not said which ranks to merge."""
-    if not dist.is_available() or not dist.is_initialized():
+    """For a backward pass. `is_default` if the user has not said which ranks to merge."""
+    if not is_distributed():
         return None
-    if any(map(_is_flattened, chosen.values())):
+    if any(map(fsdp.is_flattened, chosen.values())):
         return _FLATTENED
     managed = layouts_in(model) if is_default else {}
     others = [p for name, p in chosen.items() if name not in layouts]

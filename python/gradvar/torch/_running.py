@@ -46,6 +46,12 @@ class Running:
             self.total.add_(later.total, alpha=later.factor / self.factor)
         self.count += later.count
 
+    def scale(self, factor: float) -> None:
+        self.factor *= factor
+        if self.finished() is not None:
+            self.moments[0].mul_(factor)
+            self.moments[1].mul_(factor**2)
+
     def _merge_moments(self, own_count: int, count: int, moments: Any) -> None:
         if self.finished()[0].numel():  # a shard may be empty
             accumulator_in(own_count, self.moments).merge(accumulator_in(count, moments))

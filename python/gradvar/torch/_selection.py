@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
+from gradvar.torch._compat import fsdp, tensors
 from gradvar.torch._functional import _trainable
-from gradvar.torch._parallel import Layout, around_backward, layouts_in
+from gradvar.torch._parallel import Layout, is_distributed, layouts_in
 
 
 class Selection:
@@ -17,13 +18,14 @@ class Selection:
     Attributes:
         latest: the parameters that were chosen when there last were any.
         layouts: of those among them that are sharded.
+        ids: of all the model's parameters.
     """
 
     def __init__(
         self,
         model: nn.Module,
         wanted: Iterable[str] | Callable[[str], bool] | None,
-        on_gradient: Callable[[str, Tensor, Any], None],
+        on_gradient: Callable[[str, Tensor | None], Tensor | None],
         on_unit: Callable[[Any, bool], None],
     ) -> None:
         trainable = _trainable(model)
@@ -42,6 +44,7 @@ class Selection:
         if not self.latest:
             raise ValueError("parameters selects nothing; give names from model.named_parameters()")
         self.layouts: dict[str, Layout] = {}
+        self.ids: list[int] = []
         self._model, self._on_gradient, self._on_unit = model, on_gradient, on_unit
         self._units: dict[Any, RemovableHandle] = {}
         self._handles: dict[tuple[str, int], RemovableHandle] = {}
@@ -50,7 +53,9 @@ class Selection:
         """The parameters that are chosen now, which have their hooks from now on."""
         chosen: dict[str, Tensor] = {}
         managed, layouts = layouts_in(self._model), {}
-        for name, given in self._model.named_parameters():
+        every = dict(self._model.named_parameters())
+        self.ids = [*map(id, every.values()), *(id(each.gathered) for each in managed.values())]
+        for name, given in every.items():
             # Under functional_call, a function of the parameter may stand in for it.
             parameter = given if given.grad_fn is None else self.latest.get(name)
             if not isinstance(parameter, nn.Parameter) or nn.parameter.is_lazy(parameter):
@@ -59,16 +64,25 @@ class Selection:
                 if layout := managed.get(id(parameter)):
                     layouts[name], unit = layout, layout.unit
                     if unit not in self._units:
-                        self._units[unit] = around_backward(unit, self._on_unit)
+                        self._units[unit] = fsdp.around_backward(unit, self._on_unit)
                     if layout.gathered is not None and layout.gathered.requires_grad:
                         parameter = layout.gathered
                 chosen[name] = parameter
                 if (name, id(parameter)) not in self._handles:
-                    own = functools.partial(self._on_gradient, name, parameter)
-                    self._handles[name, id(parameter)] = _hook_first(parameter, own)
+                    own = functools.partial(self._on_gradient, name)
+                    self._handles[name, id(parameter)] = tensors.hook_first(parameter, own)
         if chosen:
             self.latest, self.layouts = chosen, layouts
         return chosen
+
+    def is_chosen(self, tensor: Tensor) -> bool:
+        """Or may be, if it is what a sharded parameter has been gathered into."""
+        is_parameter = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        return is_parameter and (is_distributed() or any(tensor is p for p in self.latest.values()))
+
+    def holder(self, name: str) -> Tensor:
+        """The tensor whose .grad the optimizer reads."""
+        return self.layouts[name].sharded if name in self.layouts else self.latest[name]  # type: ignore[no-any-return]
 
     def unwatch(self, but_latest: bool = False) -> None:
         staying = {
@@ -78,16 +92,3 @@ class Selection:
             self._handles.pop(key).remove()
         while self._units and not but_latest:
             self._units.popitem()[1].remove()
-
-    @property
-    def is_watching(self) -> bool:
-        return bool(self._handles)
-
-
-def _hook_first(parameter: Any, hook: Callable[[Any], None]) -> RemovableHandle:
-    """Before the user's own hooks, which may clip or mask the gradient."""
-    handle: RemovableHandle = parameter.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
-    hooks = parameter._backward_hooks
-    for key in list(hooks)[:-1]:
-        hooks[key] = hooks.pop(key)
-    return handle

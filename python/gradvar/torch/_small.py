@@ -1,66 +1,77 @@
-"""Biases and the weights of norms. A model has many, and each has little work, so on a GPU their
-gradients are formed as they come, and then measured together."""
+"""Small parameters. A model has many, and each has little work, so their gradients are formed as
+they come, and then measured together: in one call, and on a GPU in one launch."""
 
-import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from gradvar._backend import Array, _native, describe
+from gradvar._backend import Array, Term, _native, describe
 from gradvar._core import from_array
-from gradvar.torch._measure import Blocks, moments_of, scaled
+from gradvar.torch._measure import moments_of
 from gradvar.torch._running import Running
 
-_MOST_ENTRIES = 2**19  # of all samples. Past this the passes through memory outweigh the launches
+# Of all samples. Past these the passes through memory outweigh the calls, or a GPU's launches.
+MOST_ENTRIES = {"cpu": 2**15, "gpu": 2**19}
+_MOST_FACTOR_ENTRIES = 2**14  # of a product, which is formed more slowly than it is fused
+_HELD = 8  # times the largest
 
 
-def is_small(blocks: Blocks, arrived: Tensor) -> bool:
-    """Never on a CPU, which has no launches to save."""
-    gradients = blocks[0][1]
-    if arrived.is_cpu or arrived.ndim != 1 or gradients.shape[1:] != arrived.shape:
+def is_small(samples: int, total: Tensor, like: Tensor) -> bool:
+    """`like` is one of its factors."""
+    if total.ndim > 1 and not (total.is_cpu and like.numel() <= _MOST_FACTOR_ENTRIES):
         return False
-    return 0 < len(gradients) * arrived.numel() <= _MOST_ENTRIES
+    return samples * total.numel() <= MOST_ENTRIES["cpu" if total.is_cpu else "gpu"]
 
 
-class Waiting:
-    """What one backward pass still owes to its table of norms."""
+class Small:
+    """For one pass's `table` of norms. On a CPU they are formed in float64."""
 
-    def __init__(self, table: Array) -> None:
-        self._table = table
-        self._totals: list[tuple[_native.Tensor, _native.Tensor, bool]] = []
-        self._formed: dict[str, tuple[Tensor, _native.Tensor]] = {}
+    def __init__(
+        self, table: Array, factor: float, running: Mapping[str, Running], variance: bool
+    ) -> None:
+        self._table, self._factor, self._running, self._variance = table, factor, running, variance
+        self._samples, like = table.tensor.shape[1] - 1, table.tensor.owner
+        self.dtype = torch.float64 if like.is_cpu else torch.float32
+        size = _HELD * MOST_ENTRIES["cpu" if like.is_cpu else "gpu"]
+        self._buffer = like.new_empty(size, dtype=self.dtype)
+        self._described, self._used = describe(self._buffer, "gradients").tensor, 0
+        self._waiting: list[tuple[str, int, Sequence[int], int]] = []
 
-    def add_norms(self, found: _native.Tensor, norms: _native.Tensor) -> None:
-        """For norms that only need copying."""
-        self._totals.append((found.part(0, (*found.shape, 1)), norms, True))
+    def add(self, name: str, row: int, terms: Sequence[Term], shape: Sequence[int]) -> None:
+        size = math.prod(shape)
+        if self._used + self._samples * size > len(self._buffer):
+            self.flush()
+        _native.materialize(self._table.device, terms, self._described.part(self._used, ()))
+        self._used += self._samples * size
+        self._waiting.append((name, row, shape, size))
 
-    def add_small(self, name: str, blocks: Blocks, factor: float, norms: _native.Tensor) -> None:
-        gradients = blocks[0][1]
-        formed = self._table.tensor.owner.new_empty(gradients.shape)
-        rows = describe(formed, name).tensor
-        _native.materialize(gradients._device(), scaled(gradients, factor)._terms, rows)
-        self._totals.append((rows, norms, False))
-        self._formed[name] = formed, norms
-
-    def finish(self, running: Mapping[str, Running], variance: bool) -> None:
-        """Fills the table, and gives each small parameter its sum or its moments."""
-        if self._formed:
-            arrays, rows = zip(*self._formed.values(), strict=True)
-            sizes, stacked = [array.shape[1] for array in arrays], torch.cat(arrays, dim=1)
-            total = stacked.sum(dim=0)
-            sums = describe(total, "a gradient").tensor
-            self._totals += [
-                (sums.part(end - size, (1, size)), norms.part(len(stacked), ()), False)
-                for size, end, norms in zip(sizes, itertools.accumulate(sizes), rows, strict=True)
-            ]
-            if variance:
-                moments = moments_of([(0, from_array(stacked, "a gradient"))], 1, total, None)
-                for name, *pair in zip(
-                    self._formed, *(m.split_with_sizes(sizes) for m in moments), strict=True
-                ):
-                    running[name].moments = pair
+    def flush(self) -> None:
+        """Fills their rows of the table, and gives each its sum or its moments."""
+        if not self._waiting:
+            return
+        (names, rows, shapes, sizes), samples = zip(*self._waiting, strict=True), self._samples
+        blocks = self._buffer[: self._used].split_with_sizes([samples * size for size in sizes])
+        self._waiting, self._used = [], 0
+        # A row for each sample, and one for their sum, as in the table.
+        matrix = self._buffer.new_empty(samples + 1, sum(sizes))
+        each, total = matrix[:-1], matrix[-1]
+        torch.cat([block.view(samples, -1) for block in blocks], dim=1, out=each)
+        torch.sum(each.mul_(self._factor), dim=0, out=total)
+        _native.segment_norms(
+            self._table.device, describe(matrix, "").tensor, sizes, rows, self._table.tensor
+        )
+        arrays = (
+            moments_of([(0, from_array(each, ""))], 1, total, None)
+            if self._variance
+            else [total.clone()]
+        )
+        for name, shape, *own in zip(
+            names, shapes, *(a.split_with_sizes(sizes) for a in arrays), strict=True
+        ):
+            own = own if len(shape) == 1 else [array.view(shape) for array in own]
+            if self._variance:
+                self._running[name].moments = own
             else:
-                for name, own in zip(self._formed, total.split_with_sizes(sizes), strict=True):
-                    running[name].total = own
-        _native.row_totals(self._table.device, self._totals)
+                self._running[name].total = own[0]

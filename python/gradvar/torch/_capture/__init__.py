@@ -1,26 +1,26 @@
 """Finding per-sample gradients in a backward pass. docs/capture.md has the design."""
 
-from gradvar.torch._capture.nodes import Unsupported, reason_for, uncompiled
-from gradvar.torch._capture.owners import Owners
-from gradvar.torch._capture.parts import MOST_AXES, Built, Shared, wide_type
-from gradvar.torch._capture.samples import Samples, data_of, tensors_in
-from gradvar.torch._capture.trace import CALLED_TWICE, COMPLEX, Anchor, Backward, Trace
+from gradvar.torch._capture.backward import COMPLEX, Backward
+from gradvar.torch._capture.calls import Calls, tensors_in
+from gradvar.torch._capture.graph import UNMONITORED
+from gradvar.torch._capture.heads import watch_forward
+from gradvar.torch._capture.loss import Factor, Scaling
+from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
+from gradvar.torch._capture.parts import MOST_AXES, PerSample, Terms, wide_type
 
 __all__ = [
-    "CALLED_TWICE",
     "COMPLEX",
     "MOST_AXES",
-    "Anchor",
+    "UNMONITORED",
     "Backward",
-    "Built",
-    "Owners",
-    "Samples",
-    "Shared",
-    "Trace",
-    "Unsupported",
-    "data_of",
-    "reason_for",
+    "Calls",
+    "Factor",
+    "NoPerSampleGradient",
+    "PerSample",
+    "Scaling",
+    "Terms",
+    "as_refusal",
     "tensors_in",
-    "uncompiled",
+    "watch_forward",
     "wide_type",
 ]

@@ -1,226 +1,235 @@
-"""The part of an autograd graph that leads to the monitored parameters.
+"""A backward graph as plain records, and its fingerprint.
 
-A vertex refers to no node. Hooks hold vertices, so otherwise the graph could never be freed.
+Vertices are numbered. Vertex 0 stands for the caller of backward(), and has a slot for each root.
 """
 
-import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
 
-import torch
+from gradvar.torch._capture import ops
+from gradvar.torch._capture.node import Node
+from gradvar.torch._capture.sample_index import Shape
+from gradvar.torch._compat import nodes
 
-from gradvar.torch._capture import moves
-from gradvar.torch._capture.nodes import (
-    CUSTOM,
-    Edge,
-    Unsupported,
-    is_pointwise,
-    operation,
-    output_shape,
-)
-from gradvar.torch._capture.owners import NOBODY, Owners, Shape
+ROOT = 0
+Output = tuple[int, int]  # a vertex and one of its outputs: a tensor of the forward pass
+Link = tuple[int, int]  # a vertex and one of its slots: one use of a tensor
+Scope = Mapping[int, Sequence[Link]]  # some vertices, each with the links that it waits for
 
-REENTRANT = CUSTOM + "CheckpointFunction"
-REARRANGING = {*moves.RESHAPES, *moves.PERMUTATIONS, *moves.WINDOWS, *moves.COPIES}
-_LOOKUPS = {"Embedding", "EmbeddingBag", "Gather", REENTRANT, *moves.INDEXING}
-_OF_CONSTANTS = {"Mv", "Dot", "Vdot", "Cat", "Stack", "WeightNormInterface"}
+# What a leaf is, unless it is a monitored parameter, which has its number. The last two are inputs
+# of a graph that lies within another.
+UNMONITORED, DATA, OUTER_ACTIVATION, OUTER_WEIGHT = -1, -2, -3, -4
 
 
-class Weight(NamedTuple):
-    """A parameter, perhaps cast or reshaped, and then perhaps transposed as a matrix.
-
-    `uses` holds the number of operations that take the parameter in any such form.
-    """
-
-    shape: Shape
-    uses: list[int]
-    is_flipped: bool = False
-
-
-class Vertex:
-    """A node, or a parameter.
+class Wiring:
+    """What all graphs with one fingerprint share. Each list has an entry for each vertex.
 
     Attributes:
-        sources: for each slot, what feeds it.
+        kinds: equal for vertices with the same operation, settings and shapes.
+        sources: what feeds each slot, or None for a tensor that takes no gradient.
+        order: the vertices, each before its sources.
         is_weight: whether it is a parameter, or one with its entries rearranged.
-        weight: the parameter, if the rearrangement is no more than that of a `Weight`.
-        claims: the owners of each output's gradient, as far as the graph's structure tells.
-        is_settled: whether the claims are all there is to know, so that no consumer need deliver.
-        is_hooked: whether its node has its hooks.
-        takes_data: whether it may be an activation, once that has been asked.
+        takes_data: whether it looks like an activation, and not a function of weights alone.
+        is_wanted: whether it leads to a monitored parameter.
+        is_models: whether it leads to any parameter of the model.
     """
 
-    __slots__ = (
-        "claims",
-        "is_hooked",
-        "is_settled",
-        "is_weight",
-        "operation",
-        "sources",
-        "takes_data",
-        "weight",
-    )
+    def __init__(
+        self,
+        operations: list[ops.Operation],
+        kinds: Sequence[int],
+        sources: list[list[Output | None]],
+        leaves: Mapping[int, int],
+        shape: Callable[[Output], Shape] | None,
+    ) -> None:
+        """Without `shape`, all that is no weight is taken for an activation."""
+        self.operations, self.kinds, self.sources, self.leaves = operations, kinds, sources, leaves
+        waiting = [0] * len(sources)
+        for source in (source for each in sources for source in each if source):
+            waiting[source[0]] += 1
+        self.order, self.consumers = [ROOT], [list[Link]() for _ in sources]
+        for vertex in self.order:
+            for slot, source in enumerate(sources[vertex]):
+                if source:
+                    self.consumers[source[0]].append((vertex, slot))
+                    if len(self.consumers[source[0]]) == waiting[source[0]]:
+                        self.order.append(source[0])
 
-    def __init__(self, name: str, sources: "list[Source]") -> None:
-        self.operation, self.sources = name, sources
-        only = sources[0] if name in REARRANGING else None
-        self.is_weight: bool = not sources or (only is not None and only[0].is_weight)
-        self.weight: Weight | None = None
-        self.claims: dict[int, Owners] = {}
-        self.is_settled = self.is_hooked = False
-        self.takes_data: bool | None = None if sources else False
-
-
-# A vertex and one of its outputs. None for a tensor that leads to no parameter.
-Source = tuple[Vertex, int] | None
-
-
-def leaf_for(parameter: torch.Tensor) -> Vertex:
-    leaf = Vertex("", [])
-    leaf.weight = Weight(parameter.shape, [0])
-    return leaf
-
-
-def _vertex_for(node: Any, name: str, sources: list[Source]) -> Vertex:
-    vertex = Vertex(name, sources)
-    weights = [source[0].weight for source in sources if source and source[0].weight]
-    if vertex.is_weight and weights:
-        vertex.weight = _rearranged(node, name, weights[0])
-    for weight in () if vertex.weight else weights:
-        weight.uses[0] += 1
-    return vertex
-
-
-def _rearranged(node: Any, name: str, weight: Weight) -> Weight | None:
-    if name in moves.COPIES or (name in moves.RESHAPES and not weight.is_flipped):
-        return weight
-    if name != "T":
-        shape = output_shape(node, 0)
-        is_matrix = name in moves.PERMUTATIONS and len(shape) == 2
-        if not is_matrix or moves.permutation(Edge(node, 0, 0, shape, shape)) != [1, 0]:
-            return None
-    return Weight(weight.shape, weight.uses, not weight.is_flipped)
-
-
-def with_every_input(vertex: Vertex) -> Vertex:
-    """The same node, as if an activation fed each slot that leads to no parameter."""
-    activation = Vertex("", [None])
-    activation.takes_data = True
-    result = copy.copy(vertex)
-    result.sources = [source or (activation, 0) for source in vertex.sources]
-    return result
-
-
-def is_reentrant(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) is torch.utils.checkpoint.CheckpointFunction
-
-
-def parameters_of(function: Any) -> set[int] | None:
-    """The ids of the parameters that a checkpoint's function seems to use, if it shows any."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    cells = getattr(function, "__closure__", None) or ()
-    held = [function, getattr(function, "__self__", None), *(c.cell_contents for c in cells)]
-    modules = [each for each in held if isinstance(each, torch.nn.Module)]
-    return {id(p) for module in modules for p in module.parameters()} if modules else None
-
-
-def walk(
-    roots: Iterable[Any],
-    leaf: Callable[[Any], Source],
-    known: Mapping[Any, Source],
-    is_outside: Callable[[Any], bool] | None = None,
-) -> dict[Any, Source]:
-    """Each node above the roots, after its sources, with its vertex if it has one.
-
-    The number is added to that of an output. `leaf` gives the pair for a tensor without history,
-    and `known` for a node that has been walked before.
-    """
-    found: dict[Any, Source] = {None: None}
-    pending: list[tuple[Any, Any]] = [(root, None) for root in roots]
-    while pending:
-        node, edges = pending.pop()
-        if node in found:
-            continue
-        if edges is not None:
-            sources = [(s[0], s[1] + n) if (s := found[above]) else None for above, n in edges]
-            name = operation(node)
-            is_needed = any(sources) or name == REENTRANT
-            found[node] = (_vertex_for(node, name, sources), 0) if is_needed else None
-        elif node in known:
-            found[node] = known[node]
-        elif not (edges := node.next_functions):
-            found[node] = leaf(node.variable) if hasattr(node, "variable") else None
-        elif is_outside and is_outside(node):
-            found[node] = None
-        else:
-            pending.append((node, edges))
-            pending += [(above, None) for above, _ in edges if above not in found]
-    return found
-
-
-def takes_data(node: Any, vertex: Vertex) -> bool:
-    """Whether a tensor looks like an activation rather than a function of parameters alone.
-
-    The graph does not show which inputs are data. A wrong guess costs time and no accuracy.
-    """
-    pending, seen = [(node, vertex)], {vertex}
-    while pending and vertex.takes_data is None:
-        at, own = pending.pop()
-        if own.takes_data is False or own.is_weight:
-            continue
-        is_checkpoint_input = not at.next_functions  # whose history is in the outer graph
-        if own.takes_data or is_checkpoint_input or _reads_data(at, own):
-            vertex.takes_data = True
-            break
-        for (above, _), source in zip(at.next_functions, own.sources, strict=True):
-            if source and source[0] not in seen:
-                seen.add(source[0])
-                pending.append((above, source[0]))
-    vertex.takes_data = bool(vertex.takes_data)
-    return vertex.takes_data
-
-
-def grows(node: Any) -> bool:
-    """Whether the output is larger than each input that has a gradient."""
-    shapes = [output_shape(*edge) for edge in node.next_functions if edge[0] is not None]
-    return math.prod(output_shape(node, 0)) > max(map(math.prod, shapes), default=0)
-
-
-def _reads_data(node: Any, vertex: Vertex) -> bool:
-    if vertex.operation in _LOOKUPS or all(vertex.sources):
-        return vertex.operation in _LOOKUPS
-    if is_pointwise(vertex.operation):  # a mask or a frozen weight is no larger than the parameter
-        return grows(node)
-    return vertex.operation not in _OF_CONSTANTS
-
-
-def foresee(
-    claims: Mapping[tuple[Any, int], Owners], follow: Callable[[Any], bool]
-) -> Iterator[tuple[Any, int, Owners]]:
-    """Owners above these outputs, before any gradient exists: (node, output, owners).
-
-    It takes one path to each output, into the nodes that `follow` allows, as far as moves go.
-    """
-    seen = set(claims)
-    pending = [
-        (node, output, output_shape(node, output), o) for (node, output), o in claims.items()
-    ]
-    while pending:
-        node, output, shape, owners = pending.pop()
-        yield node, output, owners
-        if (move := moves.move_for(operation(node))) is None or 0 in shape:
-            continue
-        for slot, source in enumerate(node.next_functions):
-            if source[0] is None or source in seen or not follow(source[0]):
+        self.is_weight, self.takes_data, self.is_wanted, self.is_models = (
+            [False] * len(sources) for _ in range(4)
+        )
+        for vertex in reversed(self.order[1:]):
+            if (leaf := leaves.get(vertex)) is not None:
+                self.is_weight[vertex] = leaf not in (DATA, OUTER_ACTIVATION)
+                self.takes_data[vertex] = not self.is_weight[vertex]
+                self.is_wanted[vertex] = leaf not in (DATA, UNMONITORED)
+                self.is_models[vertex] = leaf != DATA
                 continue
-            above = output_shape(*source)
-            try:
-                moved = 0 not in above and move(Edge(node, output, slot, shape, above), owners)
-            except Unsupported:
-                continue
-            if moved and moved.sole != NOBODY:
-                seen.add(source)
-                pending.append((source[0], source[1], above, moved))
+            operation, above = operations[vertex], [s[0] for s in sources[vertex] if s]
+            is_closed = operation is ops.REENTRANT  # its parameters show only when it runs
+            self.is_wanted[vertex] = is_closed or any(self.is_wanted[v] for v in above)
+            self.is_models[vertex] = is_closed or any(self.is_models[v] for v in above)
+            self.is_weight[vertex] = operation.rearranges and all(self.is_weight[v] for v in above)
+            self.takes_data[vertex] = not self.is_weight[vertex] and (
+                shape is None
+                or any(self.takes_data[v] for v in above)
+                or self._reads_data(vertex, shape)
+            )
+
+    def _reads_data(self, vertex: int, shape: Callable[[Output], Shape]) -> bool:
+        """The graph does not show which inputs are data. A wrong guess costs only time."""
+        operation, sources = self.operations[vertex], self.sources[vertex]
+        if operation.reads_data is not None or all(sources):
+            return bool(operation.reads_data)
+        if not operation.is_pointwise:
+            return True
+        # A mask or a frozen weight is no larger than the parameter.
+        return math.prod(shape((vertex, 0))) > max(math.prod(shape(s)) for s in sources if s)
+
+    def target(self, link: Link) -> Output:
+        source = self.sources[link[0]][link[1]]
+        assert source is not None
+        return source
+
+    def links(self, vertex: int) -> list[Link]:
+        return [(vertex, slot) for slot, source in enumerate(self.sources[vertex]) if source]
+
+    def above(self, outputs: Iterable[Output], ends: Container[Output] = ()) -> list[Output]:
+        """These and all that they are made of, the nearest first, as far as the `ends`."""
+        found = list(dict.fromkeys(outputs))
+        seen = set(found)
+        for output in found:
+            for source in () if output in ends else self.sources[output[0]]:
+                if source and source not in seen:
+                    seen.add(source)
+                    found.append(source)
+        return found
+
+    def scope(self, vertices: Iterable[int]) -> Scope:
+        inside = set(vertices)
+        return {v: [link for link in self.consumers[v] if link[0] in inside] for v in inside}
+
+    @functools.cached_property
+    def signature(self) -> frozenset[Any]:
+        """Which operation feeds which. Graphs that only route their rows otherwise share it."""
+        return frozenset(
+            (operation, slot, self.operations[source[0]])
+            for operation, sources in zip(self.operations, self.sources, strict=True)
+            for slot, source in enumerate(sources)
+            if source
+        )
+
+    @functools.cached_property
+    def rank(self) -> dict[int, int]:
+        return {vertex: place for place, vertex in enumerate(self.order)}
+
+    @functools.cached_property
+    def wanted_scope(self) -> Scope:
+        return {v: self.consumers[v] for v in self.order if self.is_wanted[v]}
+
+
+class Graph:
+    """One pass's own nodes and sizes.
+
+    Attributes:
+        metadata: of the nodes that have any, by vertex.
+        is_real: whether no tensor in it is complex.
+    """
+
+    wiring: Wiring
+    metadata: dict[int, dict[Any, Any]]
+    is_real = True
+
+    def __init__(self) -> None:
+        self.nodes: dict[int, Node] = {}  # those that have been asked for
+
+    def shape(self, output: Output) -> Shape:
+        raise NotImplementedError
+
+    def new_node(self, vertex: int) -> Node:
+        raise NotImplementedError
+
+    def mixes_at(self, vertex: int) -> bool:
+        """For a vertex with a shared gradient: whether that is an activation's."""
+        return self.wiring.takes_data[vertex]
+
+    def node(self, vertex: int) -> Node:
+        if (node := self.nodes.get(vertex)) is None:
+            node = self.nodes[vertex] = self.new_node(vertex)
+        return node
+
+
+class AutogradGraph(Graph):
+    """It gets its `wiring` from a plan.
+
+    Attributes:
+        raw: autograd's own node for each vertex.
+        records: for each kind of vertex: its class, its settings and its outputs.
+        fingerprint: all of the graph but for the values of its sizes and settings. It tells which of
+            those are equal, and which sizes are 0 or 1.
+    """
+
+    def __init__(self, roots: Sequence[tuple[Any, int]], leaves: Mapping[int, int]) -> None:
+        """`leaves` says what each is, by the id of its tensor. The others are DATA."""
+        super().__init__()
+        self.raw: list[Any] = [_Caller(roots)]
+        self.metadata, self._leaves = {}, {}
+        vertices: dict[Any, int] = {None: -1}
+        records: dict[Any, int] = {}
+        kinds, edges = [], []
+        raw, node_type, outputs_of = self.raw, nodes.node_type, nodes.outputs_of
+        # This loop is most of what a step costs that has a plan.
+        for vertex, node in enumerate(raw):
+            sources = node.next_functions
+            for source, output in sources:
+                if (known := vertices.get(source)) is None:
+                    known = vertices[source] = len(raw)
+                    raw.append(source)
+                edges += known, output
+            if not vertex:
+                record: Any = None, None, (), len(sources)
+            elif sources:
+                outputs = [(tuple(each.shape), each.dtype) for each in outputs_of(node)]
+                settings = node_type(kind := type(node)).read_settings(node)
+                record = kind, settings, tuple(outputs), len(sources)
+                if node.metadata:
+                    self.metadata[vertex] = node.metadata
+            else:
+                tensor = getattr(node, "variable", None)
+                self._leaves[vertex] = leaves.get(id(tensor), DATA)
+                record = None, None, ((() if tensor is None else tensor.shape, None),), 0
+            kinds.append(records.setdefault(record, len(records)))
+        self.records, self._kinds, self._edges = list(records), kinds, edges
+        outline = tuple(
+            (kind, slots, *(tuple(min(size, 2) for size in shape) for shape, _ in outputs))
+            for kind, _, outputs, slots in records
+        )
+        dtypes = {dtype for record in records for _, dtype in record[2]}
+        self.is_real = not any(dtype and dtype.is_complex for dtype in dtypes)
+        self.fingerprint = outline, tuple(kinds), tuple(edges), *self._leaves.values(), self.is_real
+
+    def new_wiring(self) -> Wiring:
+        names = [kind and nodes.node_type(kind).operation for kind, *_ in self.records]
+        known = [ops.operation(name) if name else ops.UNKNOWN for name in names]
+        pairs = zip(self._edges[::2], self._edges[1::2], strict=True)
+        sources = [
+            [pair if (pair := next(pairs))[0] >= 0 else None for _ in range(self.records[kind][3])]
+            for kind in self._kinds
+        ]
+        operations = [known[kind] for kind in self._kinds]
+        return Wiring(operations, self._kinds, sources, self._leaves, self.shape)
+
+    def shape(self, output: Output) -> Shape:
+        return tuple(self.records[self._kinds[output[0]]][2][output[1]][0])
+
+    def new_node(self, vertex: int) -> Node:
+        _, settings, outputs, _ = self.records[self._kinds[vertex]]
+        inputs = [source and self.shape(source) for source in self.wiring.sources[vertex]]
+        return Node(self.raw[vertex], settings, [shape for shape, _ in outputs], inputs)
+
+
+class _Caller:
+    def __init__(self, roots: Sequence[tuple[Any, int]]) -> None:
+        self.next_functions = roots

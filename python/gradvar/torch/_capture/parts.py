@@ -7,16 +7,16 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gradvar import per_sample
-from gradvar._backend import _native, describe, require_room
+from gradvar._backend import Term, _native, describe, require_room
 from gradvar._core import PerSampleGradients
-from gradvar.torch._capture.owners import Ids, Shape, regrouped
+from gradvar.torch._capture.sample_index import Ids, Shape, regrouped
 
 MOST_AXES = 8  # that a kernel takes
 _Part = TypeVar("_Part")
@@ -59,32 +59,44 @@ def is_significant(part: Tensor, whole: Tensor) -> Tensor:
     return part.abs().max() > 8 * torch.finfo(whole.dtype).eps * whole.abs().max()
 
 
-@dataclass(frozen=True)
-class Built:
-    """Gradients in a form that only a kernel understands: a convolution's, or a lookup's.
+class Terms(NamedTuple):
+    """Gradients in a form that only a kernel understands.
 
     Attributes:
+        shape: (N, ...).
+        like: a factor, in the wider of their dtypes.
         rank_one: the arguments of `per_sample.dense`, if each sample has just one row of them.
         statistics: whatever the fused product has found of them already.
     """
 
-    gradients: PerSampleGradients
+    terms: Sequence[Term]
+    shape: Shape
+    like: Tensor
     rank_one: tuple[Tensor, Tensor] | None = None
     statistics: Any = None
 
-    def reshaped(self, shape: Shape) -> "Built":
-        return Built(self.gradients._reshaped((len(self.gradients), *shape)))
+    @classmethod
+    def of(cls, gradients: PerSampleGradients) -> "Terms":
+        like = gradients._source.tensor.owner
+        is_wide = gradients._dtype == "float64"
+        return cls(
+            gradients._terms, gradients.shape, like.new_empty(0).double() if is_wide else like
+        )
+
+    def reshaped(self, shape: Shape) -> "Terms":
+        return Terms(self.terms, (self.shape[0], *shape), self.like)
 
     def built(self) -> PerSampleGradients:
-        return self.gradients
+        dtype = "float64" if self.like.dtype == torch.float64 else "float32"
+        return PerSampleGradients(self.terms, self.shape, describe(self.like, "a factor"), dtype)
 
     def stack(self) -> Tensor:
-        formed: Tensor = self.gradients.materialize()
+        formed: Tensor = self.built().materialize()
         return formed
 
 
 @dataclass(frozen=True)
-class Outer:
+class Factors:
     """A sample's gradient is the sum of left * right over its rows and positions.
 
     Both have the axes (rows, *positions, *axes), and broadcast to `axes` on the last ones. The
@@ -98,7 +110,7 @@ class Outer:
     shape: Shape
 
     @classmethod
-    def of_stack(cls, stack: Tensor) -> "Outer":
+    def of_stack(cls, stack: Tensor) -> "Factors":
         return cls(Rows(len(stack)), stack, None, stack.shape[1:], stack.shape[1:])
 
     @property
@@ -106,12 +118,12 @@ class Outer:
         """How many axes come before `axes`."""
         return self.left.ndim - len(self.axes)
 
-    def changed(self, change: Callable[[Tensor], Tensor], shape: Shape) -> "Outer":
+    def changed(self, change: Callable[[Tensor], Tensor], shape: Shape) -> "Factors":
         """Both sides."""
         right = None if self.right is None else change(self.right)
-        return Outer(self.rows, change(self.left), right, shape, shape)
+        return Factors(self.rows, change(self.left), right, shape, shape)
 
-    def reshaped(self, shape: Shape) -> "Outer":
+    def reshaped(self, shape: Shape) -> "Factors":
         """A reshape that would join an axis of one side with one of the other is only noted."""
         if shape == self.axes:
             return self if shape == self.shape else replace(self, shape=shape)
@@ -124,7 +136,7 @@ class Outer:
                 side = side.reshape(*side.shape[:lead], *new)
             sides.append(side)
         assert sides[0] is not None
-        return Outer(self.rows, sides[0], sides[1], shape, shape)
+        return Factors(self.rows, sides[0], sides[1], shape, shape)
 
     def _holder(self, axis: int) -> str | None:
         """The side that alone has an axis. One of length 1 goes with the next."""
@@ -139,17 +151,17 @@ class Outer:
                 return "left" if left else "right"
         return "left"
 
-    def on_axis(self, axis: int, length: int, change: Callable[[Tensor, int], Tensor]) -> "Outer":
+    def on_axis(self, axis: int, length: int, change: Callable[[Tensor, int], Tensor]) -> "Factors":
         """A linear map of one axis. `change` gets a side, and the axis's place in it."""
         holder = self._holder(axis)
         if holder is None:
-            return Outer.of_stack(self.stack()).on_axis(axis, length, change)
+            return Factors.of_stack(self.stack()).on_axis(axis, length, change)
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         side = change(getattr(self, holder), self.lead + axis)
         left, right = (side, self.right) if holder == "left" else (self.left, side)
-        return Outer(self.rows, left, right, shape, shape)
+        return Factors(self.rows, left, right, shape, shape)
 
-    def padded(self, axis: int, length: int, place: slice) -> "Outer":
+    def padded(self, axis: int, length: int, place: slice) -> "Factors":
         def pad(side: Tensor, at: int) -> Tensor:
             result = new_zeros(side, (*side.shape[:at], length, *side.shape[at + 1 :]))
             result[(slice(None),) * at + (place,)] = side
@@ -157,11 +169,28 @@ class Outer:
 
         return self.on_axis(axis, length, pad)
 
+    def times(self, factor: Tensor | float) -> "Factors":
+        if not isinstance(factor, Tensor):
+            return self if factor == 1 else replace(self, left=self.left * factor)
+        varying = [axis for axis in range(-factor.ndim, 0) if factor.shape[axis] > 1]
+        if all(self.left.shape[axis] > 1 for axis in varying):
+            return replace(self, left=self.left * factor)
+        if self.right is not None and all(self.right.shape[axis] > 1 for axis in varying):
+            return replace(self, right=self.right * factor)
+        return Factors.of_stack(self.stack() * factor)
+
+    def unbroadcast(self, shape: Shape) -> "Factors":
+        part, aligned = self, (1,) * (len(self.shape) - len(shape)) + tuple(shape)
+        for axis, size in enumerate(aligned):
+            if size != part.shape[axis]:
+                part = part.on_axis(axis, 1, lambda side, at: side.sum(at, keepdim=True))
+        return part.reshaped(shape)
+
     def stack(self) -> Tensor:
         """All the gradients, (N, *shape)."""
         if self.right is None and self.rows.ids is None and self.lead == 1:
             return self.left.reshape(len(self.left), *self.shape)
-        return Built(self.built()).stack()
+        return Terms.of(self.built()).stack()
 
     def built(self) -> PerSampleGradients:
         """As the kernel that suits the way in which the sides share out the axes."""
@@ -205,10 +234,10 @@ class Outer:
 
 
 @dataclass(frozen=True)
-class Placed:
+class Block:
     """Zeros, but for `inner` from index `start` of axis 0 on: one expert among stacked weights."""
 
-    inner: Outer
+    inner: Factors
     start: int
     shape: Shape
 
@@ -216,91 +245,84 @@ class Placed:
     def stop(self) -> int:
         return self.start + self.inner.shape[0]
 
-    def padded(self) -> Outer:
-        return as_outer(self.inner).padded(0, self.shape[0], slice(self.start, self.stop))
+    def padded(self) -> Factors:
+        return as_factors(self.inner).padded(0, self.shape[0], slice(self.start, self.stop))
 
-    def reshaped(self, shape: Shape) -> "Placed | Outer":
+    def reshaped(self, shape: Shape) -> "Block | Factors":
         if shape[:1] != self.shape[:1]:
             return self.padded().reshaped(shape)
-        return Placed(self.inner.reshaped((self.inner.shape[0], *shape[1:])), self.start, shape)
+        return Block(self.inner.reshaped((self.inner.shape[0], *shape[1:])), self.start, shape)
 
     def stack(self) -> Tensor:
-        return Placed(Outer.of_stack(self.inner.stack()), self.start, self.shape).padded().stack()
+        return Block(Factors.of_stack(self.inner.stack()), self.start, self.shape).padded().stack()
 
 
-Part = Outer | Built | Placed
+Part = Factors | Terms | Block
 
 
-def as_outer(part: Part) -> Outer:
+def as_factors(part: Part) -> Factors:
     """With the axes of its shape. The gradients are formed if there is no other way."""
-    if isinstance(part, Placed):
+    if isinstance(part, Block):
         return part.padded()
-    if isinstance(part, Outer) and part.axes == part.shape:
+    if isinstance(part, Factors) and part.axes == part.shape:
         return part
-    return Outer.of_stack(part.stack())
+    return Factors.of_stack(part.stack())
 
 
 @dataclass
-class Shared:
+class PerSample:
     """A tensor's per-sample gradients, as the sum of some parts.
 
     Attributes:
         flags: each is set, on the device, if the parts fall short of the tensor's real gradient.
         looped: the operation that was run once per sample for them, if that was costly.
-        direct: further parts, which are in the shape of the one parameter that the tensor is.
     """
 
     parts: list[Part] = field(default_factory=list)
     flags: list[Tensor] = field(default_factory=list)
     looped: str | None = None
-    direct: list[Built] = field(default_factory=list)
 
-    def add(self, other: "Shared") -> None:
+    def add(self, other: "PerSample") -> None:
         self.parts += other.parts
-        self.direct += other.direct
         if other.flags:
             self.flags = list({id(flag): flag for flag in self.flags + other.flags}.values())
         self.looped = self.looped or other.looped
-
-    def of_parameter(self) -> "Shared":
-        """Once it has reached the parameter, where `direct` parts are like any other."""
-        return Shared([*self.parts, *self.direct], self.flags, self.looped)
 
     def stack(self) -> Tensor:
         return functools.reduce(operator.add, (part.stack() for part in concatenated(self.parts)))
 
     def built(self) -> PerSampleGradients:
-        parts = [part.padded() if isinstance(part, Placed) else part for part in self.parts]
+        parts = [part.padded() if isinstance(part, Block) else part for part in self.parts]
         if len(parts) == 1:
             return parts[0].built()
         total = functools.reduce(operator.add, (part.built() for part in concatenated(parts)))
         try:
             _native.check_terms(total._terms)
         except ValueError:  # two uses see the parameter as matrices of different shapes
-            return Outer.of_stack(self.stack()).built()
+            return Factors.of_stack(self.stack()).built()
         return total
 
     def blocks(self) -> list[tuple[int, PerSampleGradients]]:
         """The same without padding, if that can be: each with its first flat index, and apart."""
-        if len(self.parts) == 1 and isinstance(self.parts[0], Built):
-            return [(0, self.parts[0].gradients)]
-        places: dict[tuple[int, int], Shared] = defaultdict(Shared)
+        if len(self.parts) == 1 and isinstance(self.parts[0], Terms):
+            return [(0, self.parts[0].built())]
+        places: dict[tuple[int, int], PerSample] = defaultdict(PerSample)
         for part in self.parts:
-            if not isinstance(part, Placed):
+            if not isinstance(part, Block):
                 return [(0, self.built())]
             size = math.prod(part.shape[1:])
             places[part.start * size, part.stop * size].parts.append(part.inner)
         if any(one[1] > other[0] for one, other in itertools.pairwise(sorted(places))):
             return [(0, self.built())]
-        return [(first, shared.built()) for (first, _), shared in places.items()]
+        return [(first, block.built()) for (first, _), block in places.items()]
 
 
-def concatenated(parts: Sequence[_Part]) -> list[_Part | Outer]:
+def concatenated(parts: Sequence[_Part]) -> list[_Part | Factors]:
     """Many uses of one form, as in an unrolled loop, become one use with more positions."""
-    alike: dict[Any, list[Outer]] = defaultdict(list)
-    result: list[_Part | Outer] = [part for part in parts if not isinstance(part, Outer)]
+    alike: dict[Any, list[Factors]] = defaultdict(list)
+    result: list[_Part | Factors] = [part for part in parts if not isinstance(part, Factors)]
     for part in parts:
-        if isinstance(part, Outer):
+        if isinstance(part, Factors):
             sides = [s for s in (part.left, part.right) if s is not None]
             alike[part.rows.ids is None, *((s.shape[part.lead :], s.dtype) for s in sides)].append(
                 part
@@ -310,13 +332,15 @@ def concatenated(parts: Sequence[_Part]) -> list[_Part | Outer]:
         if len(uses) <= 1 + is_regular:
             result += uses
         elif is_regular and first.right is None:
-            result.append(Outer.of_stack(functools.reduce(operator.add, map(Outer.stack, uses))))
+            result.append(
+                Factors.of_stack(functools.reduce(operator.add, map(Factors.stack, uses)))
+            )
         else:
             result.append(_end_to_end(uses))
     return result
 
 
-def _end_to_end(uses: list[Outer]) -> Outer:
+def _end_to_end(uses: list[Factors]) -> Factors:
     first = uses[0]
     front = (first.rows.samples, -1) if first.rows.ids is None else (-1,)
     flat = [
@@ -332,4 +356,4 @@ def _end_to_end(uses: list[Outer]) -> Outer:
     ]
     rows = Rows(first.rows.samples, np.concatenate(ids) if ids else None)
     right = torch.cat(rights, len(front) - 1) if rights else None
-    return Outer(rows, left, right, first.axes, first.shape)
+    return Factors(rows, left, right, first.axes, first.shape)

@@ -1,12 +1,13 @@
-"""Experiments on one node, for the operations whose owners no table can tell.
+"""Experiments on one node, for the operations whose sample index no rule can tell.
 
-A node's backward is linear. If each sample's share of the arriving gradient is multiplied by its
+A node's backward is linear. If each sample's share of an output's gradient is multiplied by its
 own mark, an entry that belongs to one sample leaves multiplied by that mark, a mixed one by none.
 Marks are signed powers of two, which scale exactly in any precision. One run shrinks what the other
 enlarges, so that a faint leak between two samples stands out in one of them. With more samples than
 marks, there is a pair of runs for each digit of a sample's index.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,15 +17,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradvar.torch._capture.nodes import Run, attributes
-from gradvar.torch._capture.owners import NOBODY, Ids, Owners
+from gradvar.torch._capture.node import NodeRun
 from gradvar.torch._capture.parts import on_device, wide_type
+from gradvar.torch._capture.sample_index import NO_SAMPLE, Ids, Mixed, SampleIndex
 
 _FEWEST_MARKS, _MOST_MARKS, _FLOAT16_MARKS = 32, 256, 16
 _MOST_GUESSES = 6
 _MOST_LESSONS = 4096
 
-# For a kind of node and a slot: the axis of the input that each owned axis of an output leads to.
+# For a kind of node and a slot: the axis of the input that each indexed axis of an output leads to.
 Lesson = dict[int, tuple[int | None, ...]]
 _lessons: dict[Any, Lesson] = {}
 
@@ -39,12 +40,17 @@ class _Trial(NamedTuple):
 
 class _Experiment:
     def __init__(
-        self, run: Run, owners: Mapping[int, Owners], samples: int, slots: list[int], narrow: bool
+        self,
+        run: NodeRun,
+        indices: Mapping[int, SampleIndex],
+        samples: int,
+        slots: list[int],
+        narrow: bool,
     ) -> None:
-        self._run, self._owners, self._slots, self._narrow = run, owners, slots, narrow
+        self._run, self._indices, self._slots, self._narrow = run, indices, slots, narrow
         wanted = min(max(_FEWEST_MARKS, 1 << (samples - 1).bit_length()), _MOST_MARKS)
         self._radix = _FLOAT16_MARKS if narrow else wanted
-        self._gradients = {output: self._probe(run.arriving[output]) for output in owners}
+        self._gradients = {output: self._probe(run.grad_outputs[output]) for output in indices}
         # Spread out, so that even two samples have marks of different sizes.
         self._codes = np.arange(samples) * max(1, self._radix // samples)
         places = itertools.takewhile(
@@ -70,10 +76,10 @@ class _Experiment:
         marks = np.pad(marks, [(0, 0), (0, 1)])
         runs = []
         for each in marks:
-            arriving: list[Tensor | None] = [None] * len(self._run.arriving)
+            marked: list[Tensor | None] = [None] * len(self._run.grad_outputs)
             for output, gradient in self._gradients.items():
-                arriving[output] = gradient * _like(each[self._owners[output].ids], gradient)
-            results = self._run.again(arriving, self._slots)
+                marked[output] = gradient * _like(each[self._indices[output].ids], gradient)
+            results = self._run.again(marked, self._slots)
             runs.append([r.nan_to_num(0, 0, 0) for r in results] if self._narrow else results)
         return _Trial(digits, marks, dict(zip(self._slots, zip(*runs, strict=True), strict=True)))
 
@@ -81,14 +87,14 @@ class _Experiment:
         results = (r for trial in self._trials for pair in trial.results.values() for r in pair)
         return all(bool(result.isfinite().all()) for result in results)
 
-    def fits(self, slot: int, owners: Owners, trials: Sequence[_Trial] = ()) -> Tensor | None:
-        """If the runs bear these owners out: the size of the gradient under each of their ids."""
+    def fits(self, slot: int, index: SampleIndex, trials: Sequence[_Trial] = ()) -> Tensor | None:
+        """If the runs bear this index out: the size of the gradient under each of its ids."""
         for trial in trials or self._trials:
             low, high = (_widened(result) for result in trial.results[slot])
             # No ratio of marks is 3, so an entry of no sample fits only if it is zero.
-            divisors = np.where(trial.marks, trial.marks, [[1], [3]])[:, owners.ids]
+            divisors = np.where(trial.marks, trial.marks, [[1], [3]])[:, index.ids]
             low, high = low / _like(divisors[0], low), high / _like(divisors[1], high)
-            size, gap = (_largest(x, owners.axes) for x in (low, low - high))
+            size, gap = (_largest(x, index.axes) for x in (low, low - high))
             # Not exact, because some GPU kernels add in a different order each time.
             limits = torch.finfo(trial.results[slot][0].dtype)
             tolerance = max(4 * limits.eps, min(4e-3, limits.eps**0.5))
@@ -97,17 +103,17 @@ class _Experiment:
                 return None
         return size
 
-    def decoded(self, slot: int) -> Owners | None:
-        """Reads the owners off the ratios, with as few axes as will do."""
+    def decoded(self, slot: int) -> SampleIndex | None:
+        """Reads the index off the ratios, with as few axes as will do."""
         shape = self._trials[0].results[slot][0].shape
         axes, found = [axis for axis, size in enumerate(shape) if size > 1], None
         for spared in [*axes[::-1], None]:
             if spared is None and found is not None:
                 break
             fewer = [axis for axis in axes if axis != spared]
-            owners = self._ratios(slot, fewer)
-            if owners is not None and self.fits(slot, owners) is not None:
-                axes, found = fewer, owners
+            index = self._ratios(slot, fewer)
+            if index is not None and self.fits(slot, index) is not None:
+                axes, found = fewer, index
         if found is None:
             return None
         # Among so many marks, a ratio of mixed entries can hit one by chance.
@@ -116,7 +122,7 @@ class _Experiment:
             self._confirmation = [self._trial((digits + self._radix // 2 + 1) % self._radix)]
         return found if self.fits(slot, found, self._confirmation) is not None else None
 
-    def _ratios(self, slot: int, axes: list[int]) -> Owners | None:
+    def _ratios(self, slot: int, axes: list[int]) -> SampleIndex | None:
         codes: Any = 0
         for place, trial in enumerate(self._trials):
             low, high = trial.results[slot]
@@ -129,7 +135,7 @@ class _Experiment:
             digits = 2 * (np.rint(powers).astype(np.int64) + self._radix // 4) + (signs < 0)
             codes = codes + digits * self._radix**place
         ids = np.searchsorted(self._codes, codes).clip(max=len(self._codes) - 1)
-        return Owners(np.where(seen & (self._codes[ids] == codes), ids, NOBODY))
+        return SampleIndex(np.where(seen & (self._codes[ids] == codes), ids, NO_SAMPLE))
 
 
 def _like(values: Any, tensor: Tensor) -> Tensor:
@@ -145,18 +151,18 @@ def _largest(tensor: Tensor, kept: Sequence[int]) -> Tensor:
     return tensor.abs().amax(others, keepdim=True) if others else tensor.abs()
 
 
-def _guesses(owners: Owners, shape: tuple[int, ...]) -> Iterator[tuple[int | None, ...]]:
-    """The ways to lay the owned axes on axes of the same length."""
-    fitting = [[a for a, n in enumerate(shape) if n == owners.ids.shape[o]] for o in owners.axes]
+def _guesses(index: SampleIndex, shape: tuple[int, ...]) -> Iterator[tuple[int | None, ...]]:
+    """The ways to lay the indexed axes on axes of the same length."""
+    fitting = [[a for a, n in enumerate(shape) if n == index.ids.shape[o]] for o in index.axes]
     for targets in itertools.islice(itertools.product(*fitting), _MOST_GUESSES):
         if len(set(targets)) == len(targets):
-            sources = dict(zip(targets, owners.axes, strict=True))
+            sources = dict(zip(targets, index.axes, strict=True))
             yield tuple(sources.get(axis) for axis in range(len(shape)))
 
 
 def _plain(value: Any, lengths: set[int]) -> Any:
     """What of a node's saved value can decide how it moves entries. Raises if that is data:
-    an index, a mask, or a constant that has only owned `lengths`, such as keys to sort by."""
+    an index, a mask, or a constant that has only indexed `lengths`, such as keys to sort by."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided or not (value.is_floating_point() or value.is_complex()):
             raise LookupError
@@ -170,57 +176,59 @@ def _plain(value: Any, lengths: set[int]) -> Any:
     return value
 
 
-def _kind(run: Run, owners: Mapping[int, Owners]) -> Any:
+def _kind(run: NodeRun, indices: Mapping[int, SampleIndex], is_head: bool) -> Any:
     """Equal for nodes that keep the same axes apart, at any sizes. None if only a run can tell."""
-    node = run.node
-    if len(owners) > 1 or run.operation in ("CopySlices", "AsStrided", "CppFunction"):
+    if len(indices) > 1 or run.node.name in ("CopySlices", "AsStrided", "CppFunction"):
         return None  # these hide their settings
-    names = [name for name in attributes(node, "_saved_") if "_sym_" not in name]
     try:
-        saved = (
-            [node.saved_tensors, *vars(node).items()]
-            if run.is_custom
-            else [getattr(node, n) for n in names]
-        )
-        settings = _plain(saved, {1, *(n for each in owners.values() for n in each.ids.shape)})
+        code, saved = run.node.identity()
+        lengths = {1, *(n for each in indices.values() for n in each.ids.shape)}
+        settings = None if is_head else _plain(saved, lengths)  # a head's indices are its labels
     except (LookupError, RuntimeError):
         return None
-    gradients = [g for g in (*run.arriving, *run.leaving) if g is not None]
+    gradients = [g for g in (*run.grad_outputs, *run.grad_inputs) if g is not None]
     singles = tuple(tuple(size == 1 for size in gradient.shape) for gradient in gradients)
-    return type(node), settings, singles, *((output, o.axes) for output, o in owners.items())
+    return code, settings, singles, *((output, o.axes) for output, o in indices.items())
 
 
-def find_owners(
-    run: Run, owners: Mapping[int, Owners], samples: int, slots: list[int], learn: bool
-) -> dict[int, Owners | None]:
-    """The owners of the gradients in these slots; None where they are mixed.
+def sample_indices(
+    run: NodeRun,
+    indices: Mapping[int, SampleIndex],
+    samples: int,
+    slots: list[int],
+    *,
+    learn: bool,
+    is_head: bool,
+) -> dict[int, SampleIndex | None]:
+    """Those of the gradients in these slots; None where they are mixed.
 
     With `learn`, an answer that is a map of axes is kept for all nodes of this kind.
     """
-    kind = _kind(run, owners) if learn else None
-    output, first = next((o, each) for o, each in owners.items() if each.axes)
-    shapes = {slot: run.edge(output, slot).input_shape for slot in slots}
-    found: dict[int, Owners | None] = {}
+    kind = _kind(run, indices, is_head) if learn else None
+    output, first = next((o, each) for o, each in indices.items() if each.axes)
+    shapes = {slot: run.node.edge(output, slot).input_shape for slot in slots}
+    found: dict[int, SampleIndex | None] = {}
     for slot, sources in _lessons.get(kind, {}).items():
-        if slot in shapes and (known := first.mapped(sources, shapes[slot])):
-            found[slot] = known
+        if slot in shapes:
+            with contextlib.suppress(Mixed):
+                found[slot] = first.mapped(sources, shapes[slot])
     if not (slots := [slot for slot in slots if slot not in found]):
         return found
 
-    gradients = (g for g in (*run.arriving, *run.leaving) if g is not None)
+    gradients = (g for g in (*run.grad_outputs, *run.grad_inputs) if g is not None)
     narrow = any(gradient.dtype == torch.float16 for gradient in gradients)
     with run.protected():
-        experiment = _Experiment(run, owners, samples, slots, narrow)
+        experiment = _Experiment(run, indices, samples, slots, narrow)
         if not narrow and not experiment.is_finite():  # it may use float16 inside
-            experiment = _Experiment(run, owners, samples, slots, True)
+            experiment = _Experiment(run, indices, samples, slots, True)
         for slot in slots:
             for sources in _guesses(first, shapes[slot]):
                 guess = first.mapped(sources, shapes[slot])
-                if guess and (size := experiment.fits(slot, guess)) is not None:
+                if (size := experiment.fits(slot, guess)) is not None:
                     found[slot] = guess
                     # Zeros fit any guess, so they teach nothing.
                     seen = np.unique(guess.ids[size.cpu().numpy() > 0]) if kind else ()
-                    if len(seen) == samples:
+                    if len(seen) >= (2 if is_head else samples):
                         if len(_lessons) >= _MOST_LESSONS:
                             _lessons.clear()
                         _lessons.setdefault(kind, {})[slot] = sources

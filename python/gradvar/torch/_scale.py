@@ -1,0 +1,115 @@
+"""From a pass's share of the loss to each sample's own loss. docs/pytorch.md has the rules.
+
+A pass is measured, and may go to its shards, before the next is known. So it takes one factor at
+once, from its own graph, and the step takes another at its end.
+"""
+
+import math
+from typing import NamedTuple
+
+from gradvar.torch._capture import Factor, Scaling
+
+
+def _is_near(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-5)
+
+
+class Weight(NamedTuple):
+    """How one pass's loss weighs its samples.
+
+    Attributes:
+        is_mean: whether it is a mean over them, times the `factors`. Otherwise it is their sum or,
+            if not `is_sum`, their mean with a weight that may be their share of some tokens.
+        factor: what its gradients are multiplied by.
+    """
+
+    samples: int
+    is_mean: bool
+    is_sum: bool
+    factors: list[float]
+    factor: float = 1.0
+
+    @property
+    def product(self) -> float:
+        return math.prod(self.factors)
+
+    def has(self, *values: float) -> bool:
+        return any(_is_near(each, value) for each in self.factors for value in values)
+
+
+def _divisor_of_mean(scaling: Scaling, divisions: list[Factor], samples: int) -> Factor | None:
+    """The one that makes a sum a mean over the pass's own samples or tokens."""
+    for each in divisions:
+        if _is_near(each.value * samples, 1):
+            return each
+        if not each.is_tensor and _is_near(each.value * scaling.terms, 1):
+            return each
+    is_divided_again = len(divisions) > 1 and not divisions[-1].is_tensor
+    return divisions[0] if is_divided_again and divisions[0].value * samples <= 1 else None
+
+
+class Weights:
+    """Those of one step's passes. `reduction` is the user's word, and `world` counts all ranks."""
+
+    def __init__(self, reduction: str | None, world: int) -> None:
+        self._reduction, self._world = reduction, world
+        self.passes: list[Weight] = []
+
+    def of(self, scaling: Scaling, samples: int) -> Weight:
+        # A loss that is multiplied by the number of ranks only undoes their averaging.
+        undoing = next((each for each in scaling.factors if each.value == self._world), None)
+        factors = [each for each in scaling.factors if each is not undoing]
+        divisions, kind = (
+            [each for each in factors if each.value < 1],
+            self._reduction or scaling.reduction,
+        )
+        is_sum = kind == "sum" or (not kind and any(each.is_tensor for each in divisions[:1]))
+        if self._reduction:
+            is_mean = not is_sum
+        elif is_sum:
+            divisor = _divisor_of_mean(scaling, divisions, samples)
+            is_mean, factors = bool(divisor), [each for each in factors if each is not divisor]
+        else:
+            is_weighted = any(each.is_tensor for each in factors)
+            is_mean = not is_weighted or any(not each.is_tensor for each in divisions)
+        weight = Weight(samples, is_mean, is_sum, [each.value for each in factors])
+        first = self.passes[0] if self.passes else weight
+        if is_sum and first.is_sum and first.is_mean != is_mean and not self._reduction:
+            return first._replace(samples=samples)  # a common divisor happens to be one's size
+        if not is_mean:
+            return weight
+        if weight is not first and _is_near(
+            weight.product / samples, first.product / first.samples
+        ):
+            return weight._replace(factor=first.factor)
+        return weight._replace(factor=samples / (undoing.value if undoing else 1))
+
+    def final(self, loss_scale: float | None) -> tuple[float, float]:
+        """(a, b), for a factor of a + b times the mean number of samples on a rank."""
+        if not self.passes:
+            return 0, 0
+        first, count, given = self.passes[0], len(self.passes), 1 / (loss_scale or 1)
+        samples = sum(each.samples for each in self.passes)
+        is_one_mean = _is_near(sum(each.product for each in self.passes), 1)
+        is_divided = count > 1 and all(p.has(1 / count, p.samples / samples) for p in self.passes)
+        if first.is_mean:
+            total = (
+                sum(each.samples / each.factor for each in self.passes)
+                * first.factor
+                / first.samples
+            )
+            return (
+                total if (is_one_mean or is_divided) and not loss_scale else total / count * given
+            ), 0
+        is_divided = (
+            count > 1 and all(each.has(1 / count) for each in self.passes) and not loss_scale
+        )
+        removed = 1 / count if is_divided else 1 / given if first.has(1 / given) else 1
+        if self._reduction or (
+            first.is_sum and first.product / removed * samples / count > 1 - 1e-5
+        ):
+            return (count if is_divided else given), 0
+        # Each is a share of the step's mean, unless each pass had a divisor or a weight to itself.
+        are_equal = all(_is_near(each.product, first.product) for each in self.passes)
+        is_shared = are_equal if first.is_sum else is_one_mean or not are_equal
+        return 0, (1 if is_shared and not loss_scale else given / count)
