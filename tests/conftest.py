@@ -63,10 +63,6 @@ def graphs(monkeypatch):
     from torch._dynamo.utils import counters
     from torch._inductor import compile_fx
 
-    from torch_checks import OPENS_COMPILED_GRAPHS
-
-    if not OPENS_COMPILED_GRAPHS:
-        pytest.skip("the monitor refuses this PyTorch's compiled graphs")
     torch.compiler.reset()
     counters.clear()
     lowered, lower = [], compile_fx._compile_fx_inner

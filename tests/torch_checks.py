@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import gradvar
+from gradvar.torch import _small
 
 MODES = [(False, False), (True, False), (False, True), (True, True)]  # variance, fused
-OPENS_COMPILED_GRAPHS = torch.__version__ >= "2.12"
 
 
 def squared_error(outputs, axis=0):
@@ -135,6 +136,11 @@ def warns_of(slow):
     return pytest.warns(UserWarning, match=f"{min(slow)}.*slow route") if slow else nullcontext()
 
 
+def as_if_large(is_wanted=True):
+    """The tests' parameters are so small that their gradients would all just be formed."""
+    return mock.patch.dict(_small.MOST_ENTRIES, {"cpu": 0} if is_wanted else {})
+
+
 def check_model(model, inputs, losses=squared_error, axis=0, slow=(), tolerance=1e-4):
     """Right results, the expected route, and no trace left on the training itself."""
     expected = looped(model, inputs, losses, axis)
@@ -153,7 +159,8 @@ def check_model(model, inputs, losses=squared_error, axis=0, slow=(), tolerance=
                 model.zero_grad()
                 torch.manual_seed(1)
                 outputs = call(model, inputs)
-                losses(outputs).mean().backward()
+                with as_if_large(step):
+                    losses(outputs).mean().backward()
                 with warns_of(() if step else slow):
                     assert_report(monitor.step(), expected, variance, tolerance)
                 quick = {"fused": "factors"} if fused else {}
@@ -177,7 +184,8 @@ def check_calls(model, batches, losses=squared_error, slow=(), tolerance=1e-4, *
     for variance, fused in MODES:
         with gradvar.torch.Monitor(model, variance=variance, fused=fused, **options) as monitor:
             for batch, expected in zip(batches, truths, strict=True):
-                losses(model(*batch)).mean().backward()
+                with as_if_large(not fused):
+                    losses(model(*batch)).mean().backward()
                 assert_report(monitor.step(), expected, variance, tolerance)
                 looping = {name for name, route in monitor.routes.items() if route == "loop"}
                 assert slow is None or looping == set(slow)

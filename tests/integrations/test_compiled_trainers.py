@@ -78,3 +78,19 @@ def test_transformers(graphs):
     trainer.diary.check([0, 2], partial(transformers_runs.by_tokens, trainer))
     assert counts[0][0] > 0
     assert counts == [counts[0]] * 4
+
+
+def test_a_compiled_mean_over_unequal_micro_batches(graphs):
+    """The Trainer hands BERT a count of labels, and so does not divide the mean that it returns."""
+    trainer = transformers_runs.trainer_for(
+        transformers_runs.bert(),
+        transformers_runs.classes(8),
+        for_transformers.MonitorCallback(every=1),
+        per_device_train_batch_size=5,
+        num_train_epochs=1,
+        torch_compile=True,
+        torch_compile_backend=OPTIONS["backend"],
+    )
+    trainer.train()
+    trainer.diary.check([0], partial(transformers_runs.by_class, trainer))
+    assert graphs()[0] > 0

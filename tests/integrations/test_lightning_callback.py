@@ -62,8 +62,25 @@ def with_unused_calls(self, x, y):
 
 
 def in_place(self, x, y):
-    """The graph then does not show which axis counts the samples, so the call is run again."""
     return errors(self.encoder(x).relu_()[..., :2], y)
+
+
+def twice(self, x, y):
+    return runs.chained(self, x, y) + runs.chained(self, x.sin(), y)
+
+
+def shared_trunk(self, x, y):
+    return errors(self.decoder(self.encoder(x)), y) + self.encoder(x.sin()).square().mean()
+
+
+def on_flattened_positions(self, x, y):
+    return errors(self.encoder(x.flatten(0, 1)).tanh().unflatten(0, x.shape[:2])[..., :2], y)
+
+
+def with_a_gradient_penalty(self, x, y):
+    outputs = self.decoder(self.encoder(x := x.clone().requires_grad_()))
+    (slopes,) = torch.autograd.grad(outputs.sum(), x, create_graph=True)
+    return errors(outputs, y) + slopes.square().mean()
 
 
 @pytest.mark.parametrize(
@@ -73,24 +90,27 @@ def in_place(self, x, y):
         (recurrent, ["decoder", "cell"]),
         (with_unused_calls, ["decoder"]),
         (in_place, []),
+        (twice, ["decoder"]),
+        (shared_trunk, ["decoder"]),
+        (on_flattened_positions, []),
+        (with_a_gradient_penalty, ["decoder"]),
     ],
 )
 def test_other_ways_to_call_layers(loss, more):
     make = partial(Module, loss, ["encoder", *more])
-    check(beside_a_plain_run(make, MonitorCallback(every=1), shape=(3, 5)), make, range(4))
+    trainer = beside_a_plain_run(make, MonitorCallback(every=1), shape=(3, 5), limit_val_batches=0)
+    check(trainer, make, range(4))
 
 
-def test_an_unclear_axis_after_several_calls_needs_samples():
+def test_an_axis_that_the_graph_hides_is_that_of_the_batch():
     def make():
         """A view that is changed in place hides its axes. Linear's result may not be a view."""
         module = Module(lambda self, x, y: errors(self.decoder(self.encoder(x)).mul_(2), y))
         module.decoder.register_forward_hook(lambda _, __, output: output.view_as(output))
         return module
 
-    with pytest.warns(UserWarning, match="could each count the samples"):
-        assert not fitted(make, MonitorCallback(), shape=(3, 5)).diary.reports
-    callback = MonitorCallback(every=1, samples=lambda batch: torch.arange(len(batch[0])))
-    check(fitted(make, callback, shape=(3, 5)), make, range(4))
+    for samples in (None, lambda batch: torch.arange(len(batch[0]))):
+        check(fitted(make, MonitorCallback(every=1, samples=samples), shape=(3, 5)), make, range(4))
 
 
 def test_samples_is_given_the_one_calls_arguments_or_else_the_batch():
@@ -218,39 +238,16 @@ def test_copies_in_the_middle_of_a_step():
     assert copy.deepcopy(callback).report.snr == callback.report.snr
 
 
-def twice(self, x, y):
-    return runs.chained(self, x, y) + runs.chained(self, x.flip(0), y)
-
-
-def shared_trunk(self, x, y):
-    return errors(self.decoder(self.encoder(x)), y) + self.encoder(x.flip(0)).square().mean()
-
-
 def penalised(self, x, y):
     return runs.chained(self, x, y) + self.decoder.weight.square().sum()
 
 
-def with_a_gradient_penalty(self, x, y):
-    outputs = self.decoder(self.encoder(x := x.clone().requires_grad_()))
-    (slopes,) = torch.autograd.grad(outputs.sum(), x, create_graph=True)
-    return errors(outputs, y) + slopes.square().mean()
-
-
-@pytest.mark.parametrize(
-    ("loss", "reason"),
-    [
-        (twice, "several calls"),
-        (shared_trunk, "several calls"),
-        (penalised, "decoder.weight: part of the gradient"),
-        (with_a_gradient_penalty, "part of the gradient"),
-    ],
-)
-def test_a_refusal_warns_once_and_training_goes_on(loss, reason):
+def test_a_refusal_warns_once_and_training_goes_on():
     callback = MonitorCallback(every=1)
     with pytest.warns(UserWarning, match="gradvar logs nothing") as caught:
-        trainer = beside_a_plain_run(partial(Module, loss), callback, limit_val_batches=0)
+        trainer = beside_a_plain_run(partial(Module, penalised), callback, limit_val_batches=0)
     (message,) = [str(each.message) for each in caught if "gradvar" in str(each.message)]
-    assert reason in message
+    assert "decoder.weight: part of the gradient" in message
     assert callback.report is None
     assert not trainer.callback_metrics
 

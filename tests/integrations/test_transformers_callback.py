@@ -85,13 +85,14 @@ def test_a_mean_over_each_micro_batch(options):
     trainer.diary.check(range(4), partial(runs.by_class, trainer))
 
 
-def test_a_subclass_with_a_summed_loss():
+@pytest.mark.parametrize("reduction", [None, "sum"])
+def test_a_subclass_with_a_summed_loss(reduction):
     class Summing(runs.Trainer):
         def compute_loss(self, model, inputs, **_):
             logits = model(inputs["input_ids"]).logits
             return cross_entropy(logits, inputs["labels"], reduction="sum")
 
-    callback = MonitorCallback(every=3, reduction="sum")
+    callback = MonitorCallback(every=3, reduction=reduction)
     trainer = beside_a_plain_run(bert, classes(), callback, kind=Summing)
     trainer.diary.check([0, 3], partial(runs.by_class, trainer))
 
@@ -251,21 +252,23 @@ class Penalised(runs.Trainer):
         return super().compute_loss(model, *arguments, **keywords) + penalty
 
 
-class OwnBackward(runs.Trainer):
-    def training_step(self, model, inputs, *_):
-        (loss := model(**inputs).loss / 7).backward()
-        return loss.detach()
+def test_a_training_step_with_a_backward_of_its_own():
+    class OwnBackward(runs.Trainer):
+        def training_step(self, model, inputs, *_):
+            self.diary.note_batch(self.state.global_step, model, dict(inputs))
+            (loss := model(**inputs).loss).backward()
+            return loss.detach()
+
+    trainer = trained(bert, classes(), MonitorCallback(every=1), kind=OwnBackward)
+    trainer.diary.check(range(4), partial(runs.by_class, trainer))
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"), [(Penalised, "lm_head.weight"), (OwnBackward, "factor on the loss")]
-)
-def test_a_refusal_warns_once_and_training_goes_on(kind, reason):
+def test_a_refusal_warns_once_and_training_goes_on():
     callback = MonitorCallback(every=1)
     with pytest.warns(UserWarning, match="gradvar logs nothing") as caught:
-        trainer = beside_a_plain_run(llama, texts(), callback, kind=kind)
+        trainer = beside_a_plain_run(llama, texts(), callback, kind=Penalised)
     (message,) = [str(each.message) for each in caught if "gradvar" in str(each.message)]
-    assert reason in message
+    assert "lm_head.weight" in message
     assert callback.report is None
     assert (callback.monitor.state_dict()["steps"], callback.monitor.state_dict()["noise"]) == (
         4,

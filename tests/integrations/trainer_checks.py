@@ -38,7 +38,7 @@ class Diary:
         for batch in self.batches[step]:
             for n in range(len(tree_leaves(batch)[0])):
                 sample = tree_map(lambda t, n=n: _widened(t[n : n + 1]), batch)
-                rows.append(torch.autograd.grad(loss(model, sample), list(parameters.values())))
+                rows.append(gradient_of(loss(model, sample), parameters))
         return stacked(parameters, rows)
 
     def check(self, steps, expected, variance=False, tolerance=1e-4):
@@ -52,6 +52,10 @@ class Diary:
                 norms = torch.cat(gathered(report.squared_norms))
                 report = dataclasses.replace(report, squared_norms=norms)
             assert_report(report, gradients, variance, tolerance)
+
+
+def gradient_of(loss, parameters):
+    return torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
 
 
 def _whole(tensor):

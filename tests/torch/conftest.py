@@ -12,6 +12,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["small", "large"])
+def both_sizes(request):
+    from torch_checks import as_if_large
+
+    with as_if_large(request.param == "large"):
+        yield
+
+
 @pytest.fixture
 def python(monkeypatch):
     """The command that runs a script in this folder, which can then import torch_checks."""

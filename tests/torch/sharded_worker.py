@@ -5,7 +5,6 @@ import datetime
 import functools
 import gc
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -24,8 +23,8 @@ import ranks
 from gradvar.torch import Monitor, Report
 from gradvar.torch._report import ParameterReport
 from torch_checks import (
-    OPENS_COMPILED_GRAPHS,
     Model,
+    as_if_large,
     assert_batches,
     assert_report,
     looped,
@@ -39,7 +38,7 @@ RANKS = 4
 rank = ranks.fork(RANKS)
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
 warnings.filterwarnings("ignore", "FSDP2-wrapped module|Full backward hook")
-warnings.filterwarnings("error", ".*slow route|.*threw away")
+warnings.filterwarnings("error", ".*slow route")
 GRID = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
 SIZES = [[3, 1], [2, 4], [1, 0], [5, 2]]  # of each rank's micro-batches
 
@@ -132,8 +131,8 @@ def refused(monitor, message):
 
 def case_unequal_batches_and_accumulation():
     compare()
-    with mock.patch("gradvar.torch._tally.is_small", lambda _, arrived: arrived.ndim == 1):
-        compare()  # as on a GPU
+    with as_if_large():
+        compare()
 
 
 def case_accumulation_without_reduction():
@@ -268,6 +267,30 @@ def case_faults_on_one_rank_stop_all_and_hang_none():
         refused(monitor, "failed after a part of its gradients had gone to their shards")
 
 
+def case_a_frozen_table_with_as_many_samples_as_positions():
+    whole = language_model()
+    whole.table.requires_grad_(False)
+    model, tokens = sharded(copy.deepcopy(whole)), torch.randint(11, (4 * RANKS, 4))
+    with Monitor(model) as monitor:
+        squared_error(model(tokens[4 * rank :][:4])).mean().backward()
+        check(
+            monitor.step(), model, looped(whole, tokens), slice(4 * rank, 4 * rank + 4), False, 1e-4
+        )
+
+
+def case_shares_of_one_mean_after_a_pass_that_is_thrown_away():
+    whole, first = language_model(), sum(map(sum, SIZES[:rank]))
+    model, tokens = sharded(copy.deepcopy(whole)), torch.randint(11, (sum(map(sum, SIZES)), 7))
+    own = slice(first, first + sum(SIZES[rank]))
+    with Monitor(model) as monitor:
+        model(tokens).sum().backward()
+        model.zero_grad()
+        for batch in tokens[own].split(SIZES[rank]):
+            losses = squared_error(model(batch)) if len(batch) else model(batch)
+            (losses.sum() / len(tokens) * RANKS).backward()
+        check(monitor.step(), model, looped(whole, tokens), own, False, 1e-4)
+
+
 def case_tensor_parallelism():
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     for is_sharded_too in (False, True):
@@ -339,8 +362,6 @@ def case_dtensors_and_freed_tensors():
 
 
 cases = {name: case for name, case in globals().items() if name.startswith("case_")}
-if not OPENS_COMPILED_GRAPHS:
-    del cases["case_compiled_blocks"], cases["case_compiled_replicas"]
 for case in cases.values():
     case()
 ranks.finish(list(cases))

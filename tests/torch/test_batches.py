@@ -69,9 +69,7 @@ def only_a_loss():
     ("make", "loss"),
     [
         (with_batch_norm, plain_loss),
-        (encoder, contrastive),
         (mlp, with_penalty),
-        (only_a_loss, lambda model, x: model(x)),
     ],
 )
 def test_models_whose_refusal_names_it(make, loss):
@@ -81,6 +79,11 @@ def test_models_whose_refusal_names_it(make, loss):
         with pytest.raises(RuntimeError, match='unit="batch"'):
             monitor.step()
     check(make(), loss)
+
+
+def test_a_contrastive_loss_and_a_model_that_returns_only_its_loss():
+    check(encoder(), contrastive)
+    check(only_a_loss(), lambda model, x: model(x))
 
 
 def test_a_weight_in_several_reentrant_checkpoints():
@@ -165,6 +168,6 @@ def test_what_is_refused():
         outputs.square().sum().backward()
         with pytest.raises(RuntimeError, match="two backward passes went through one call"):
             monitor.step()
-        model[0](x).sum().backward()
-        with pytest.raises(RuntimeError, match="number of samples is unknown"):
+        model[0].weight.sum().backward()
+        with pytest.raises(RuntimeError, match="no part of the loss comes from a batch"):
             monitor.step()

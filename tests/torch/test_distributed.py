@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from ranks import results_of
-from torch_checks import OPENS_COMPILED_GRAPHS
 
 HERE = Path(__file__).parent
 
@@ -13,7 +12,7 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 def test_sharded_models():
     passed = results_of(HERE / "sharded_worker.py")
-    assert len(passed[0]) == (14 if OPENS_COMPILED_GRAPHS else 12)
+    assert len(passed[0]) == 16
     assert passed == [passed[0]] * 4
 
 

@@ -16,6 +16,7 @@ import gradvar
 from gradvar.torch import Monitor
 from torch_checks import Model, assert_report, by_loss, looped, mlp, squared_error, train_step
 
+pytestmark = pytest.mark.usefixtures("both_sizes")
 both_modes = pytest.mark.parametrize("variance", [False, True])
 
 
@@ -118,28 +119,36 @@ def test_a_pass_that_fails_is_dropped(variance, is_same_graph):
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])
-def test_a_pass_that_is_thrown_away_counts_with_one_warning(set_to_none):
+def test_a_pass_that_is_thrown_away_does_not_count(set_to_none):
     model, inputs = mlp(), torch.randn(6, 5)
     with Monitor(model) as monitor:
-
-        def step():
-            backward(model, inputs[:2])
-            model.zero_grad(set_to_none)
-            assert_report(train_step(model, monitor, inputs[2:]), looped(model, inputs), False)
-
-        with pytest.warns(UserWarning, match=r"zero_grad.*paused\(\)"):
-            step()
-        step()
+        backward(model, torch.randn(3, 5))
+        model.zero_grad(set_to_none)
+        backward(model, inputs[:2])
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)  # which throws nothing away
+        assert_report(train_step(model, monitor, inputs[2:]), looped(model, inputs), False)
 
 
-def test_a_sparse_gradient_that_is_accumulated_and_thrown_away():
+def test_a_sparse_gradient_that_is_thrown_away():
     model, tokens = nn.Embedding(9, 3, sparse=True), torch.randint(9, (6, 2))
     with Monitor(model) as monitor:
         for batch in tokens.chunk(3):
             backward(model, batch)
             model.zero_grad(set_to_none=False)
-        with pytest.warns(UserWarning, match="paused"):
-            assert_report(monitor.step(), looped(model, tokens), False)
+        assert_report(monitor.step(), looped(model, tokens[4:]), False)
+
+
+def test_a_pass_that_is_thrown_away_in_part_is_refused_unless_it_is_paused():
+    model, inputs = mlp(), torch.randn(6, 5)
+    with Monitor(model) as monitor:
+        backward(model, inputs)
+        model[0].zero_grad()
+        with pytest.raises(RuntimeError, match=r"0\.bias, 0\.weight: zero_grad.*paused"):
+            train_step(model, monitor, inputs)
+        with monitor.paused():
+            backward(model, inputs)
+        model[0].zero_grad()
+        assert_report(train_step(model, monitor, inputs), looped(model, inputs), False)
 
 
 def test_paused():

@@ -16,9 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gradvar
 from gradvar.torch import Monitor
 from torch_checks import (
-    OPENS_COMPILED_GRAPHS,
     Model,
-    assert_batches,
     assert_report,
     looped,
     mlp,
@@ -26,6 +24,7 @@ from torch_checks import (
     train_step,
 )
 
+pytestmark = pytest.mark.usefixtures("both_sizes")
 both_modes = pytest.mark.parametrize("variance", [False, True])
 
 
@@ -124,6 +123,10 @@ def test_dropout_sees_the_same_random_numbers():
     )
 
 
+def is_patched():
+    return type(torch.autograd.Variable._execution_engine) is not torch._C._ImperativeEngine
+
+
 def is_unhooked(model):
     return not (
         model._forward_hooks
@@ -134,14 +137,17 @@ def is_unhooked(model):
 
 def test_every_and_close():
     model, inputs = mlp(), torch.randn(6, 5)
+    gc.collect()  # the monitors that other tests have left open
     with Monitor(model, every=3, parameters=lambda name: "bias" in name) as monitor:
         for step in range(7):
-            assert any(p._backward_hooks for p in model.parameters()) == (step % 3 == 0)
+            assert is_patched() == (step % 3 == 0)
+            assert step % 3 == 0 or not any(p._backward_hooks for p in model.parameters())
             report = train_step(model, monitor, inputs)
             assert (report and list(report.parameters)) == (
                 None if step % 3 else ["0.bias", "2.bias"]
             )
     assert is_unhooked(model)
+    assert not is_patched()
     with pytest.raises(RuntimeError, match="closed"):
         monitor.step()
 
@@ -202,9 +208,8 @@ def backward_twice(model, x):
             lambda model, x: model(x).sum() + 1e-3 * model[2].weight.square().sum(),
             r"for 2\.weight: .*weight penalty",
         ),
-        (lambda model, x: model[0](x).sum(), r"0\.(weight|bias).*Call model\(x\) itself"),
-        (lambda model, x: model(x).sum() + model(x + 1).sum(), "several calls"),
-        (backward_twice, "once per backward"),
+        (lambda model, x: model(x).sum() + model(x[:2]).sum(), "parts over 2 and 6 samples"),
+        (backward_twice, r"call backward\(\) once"),
     ],
 )
 def test_what_cannot_be_accounted_for_is_refused_by_name(loss, message):
@@ -216,25 +221,30 @@ def test_what_cannot_be_accounted_for_is_refused_by_name(loss, message):
         assert_report(train_step(model, monitor, inputs), looped(model, inputs), False)
 
 
-def test_a_use_outside_the_model_under_autocast_is_refused():
+def test_a_use_outside_the_model_under_autocast():
+    def losses(model, x):
+        outside = nn.functional.linear(x, model[0].weight)
+        return squared_error(model(x).float()) + squared_error(outside.float())
+
     model, inputs = mlp(), torch.randn(6, 5)
+    expected = looped(Model(lambda s, x: losses(s.net, x), net=model), inputs, lambda each: each)
     with Monitor(model) as monitor:
         with torch.autocast("cpu"):  # whose cache makes both uses share one cast of the weight
-            loss = model(inputs).sum() + nn.functional.linear(inputs, model[0].weight).sum()
+            loss = losses(model, inputs).mean()
         loss.backward()
-        with pytest.raises(RuntimeError, match=r"for 0\.weight: "):
-            monitor.step()
+        assert_report(monitor.step(), {n[4:]: g for n, g in expected.items()}, False, 3e-2)
 
 
 def test_classes_are_never_counted_as_samples():
     model = Model(lambda s, x: s.a(x.mean(0)), a=nn.Linear(5, 4))  # (time, 4, 5) to (4, 4)
-    inputs = torch.randn(3, 4, 5)
+    inputs, others = torch.randn(3, 4, 5), torch.randn(4, 3, 5)  # where the classes fit axis 0
     with Monitor(model, batch_axis=1) as monitor:
         assert_report(train_step(model, monitor, inputs), looped(model, inputs, axis=1), False)
-    with Monitor(model) as monitor:  # (4, 3, 5) to (3, 4), so that only the classes fit
-        model(torch.randn(4, 3, 5)).sum().backward()
-        with pytest.raises(RuntimeError, match=r"one output entry per sample.*samples="):
-            monitor.step()
+    with Monitor(model) as monitor:
+        assert_report(train_step(model, monitor, others), looped(model, others, axis=1), False)
+    with Monitor(model, batch_axis=0) as monitor:
+        with pytest.raises(RuntimeError, match=r"an entry per sample.*samples="):
+            train_step(model, monitor, others)
 
 
 def test_what_comes_before_the_model_is_not_its_concern():
@@ -266,7 +276,7 @@ def test_tokens_are_never_counted_as_samples():
     model = Model(lambda s, x: s.a(x.flatten(0, 1)), a=nn.Linear(5, 2))
     with Monitor(model) as monitor:
         model(torch.randn(3, 4, 5)).sum().backward()
-        with pytest.raises(RuntimeError, match="one output entry per sample"):
+        with pytest.raises(RuntimeError, match="an entry per sample"):
             monitor.step()
 
 
@@ -321,20 +331,3 @@ def test_the_noise_scale_the_state_and_the_flat_report():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(mlp())
-
-
-@pytest.mark.skipif(OPENS_COMPILED_GRAPHS, reason="only for PyTorch 2.11, which .ci/versions runs")
-def test_a_compiled_graph_that_cannot_be_opened_is_refused_and_whole_batches_work():
-    model, batches = mlp(), torch.randn(2, 4, 5)
-    means = {
-        n: g.unflatten(0, (2, 4)).mean(1) for n, g in looped(model, batches.flatten(0, 1)).items()
-    }
-    compiled = torch.compile(model, backend="aot_eager")
-    with Monitor(model) as by_samples, Monitor(model, unit="batch") as by_batches:
-        for inputs in batches:
-            squared_error(compiled(inputs)).mean().backward()
-        with pytest.raises(RuntimeError, match=r'PyTorch 2.11.*uncompiled model.*unit="batch"'):
-            by_samples.step()
-        assert_batches(by_batches.step(), means, [4, 4], False)
-    for name, parameter in model.named_parameters():
-        torch.testing.assert_close(parameter.grad, means[name].sum(0).float())

@@ -11,6 +11,7 @@ from gradvar.torch import Monitor
 from torch_checks import (
     MODES,
     Model,
+    as_if_large,
     assert_report,
     looped,
     mlp,
@@ -32,7 +33,8 @@ def check(model, batches, make=optim.Adam, power=1, called=None, modes=MODES):
                 expected = step and preconditioned(plain, model, optimizer, power)
                 optimizer.zero_grad()
                 for half in inputs.chunk(2):
-                    squared_error((called or model)(half)).mean().div(2).backward()
+                    with as_if_large(step % 2):
+                        squared_error((called or model)(half)).mean().div(2).backward()
                 found = [p.grad.to_dense().double() for p in model.parameters()]
                 torch.testing.assert_close(
                     found, [g.mean(0) for g in plain.values()], rtol=1e-4, atol=1e-6
@@ -80,7 +82,7 @@ def test_sequences_tied_tables_and_norms():
     table, head = nn.Embedding(5, 8), nn.Linear(8, 5, bias=False)
     head.weight = table.weight
     model = perturbed(nn.Sequential(table, nn.Linear(8, 8), nn.LayerNorm(8), head))
-    assert check(model, torch.randint(5, (2, 6, 7)))["1.weight"] == "fused"
+    assert check(model, torch.randint(5, (3, 6, 7)))["1.weight"] == "fused"
 
 
 def test_convolutions_with_channels_last():

@@ -48,19 +48,17 @@ def pooled(self, nodes, owner):
     return rows.new_zeros(int(owner.max()) + 1, rows.shape[1]).index_add_(0, owner, rows)
 
 
-def test_graphs_pooled_by_an_index():
+@pytest.mark.parametrize("samples", [None, lambda _, owner: owner.max() + 1])
+def test_graphs_pooled_by_an_index(samples):
     model, nodes = Model(pooled, a=unit()), torch.tensor([[1.0], [2], [3], [4]])
-    with Monitor(model, reduction="sum", samples=lambda _, owner: owner.max() + 1) as monitor:
+    with Monitor(model, samples=samples) as monitor:
         assert norms(model, monitor, nodes, torch.tensor([0, 0, 1, 1])) == [9, 49]
         assert norms(model, monitor, nodes, torch.tensor([0, 1, 1, 1])) == [1, 81]
-    with Monitor(model) as monitor, pytest.raises(RuntimeError, match="samples="):
-        norms(model, monitor, nodes, torch.tensor([0, 1, 1, 1]))
 
 
-def test_features_that_are_as_many_as_the_nodes_are_refused():
+def test_features_that_are_as_many_as_the_nodes():
     model = Model(pooled, a=nn.Sequential(nn.Linear(1, 4), nn.LayerNorm(4)))
-    with Monitor(model) as monitor, pytest.raises(RuntimeError, match="samples="):
-        norms(model, monitor, torch.randn(4, 1), torch.tensor([0, 1, 1, 1]))
+    check_calls(model, [(torch.randn(4, 1), torch.tensor([0, 1, 1, 1]))])
 
 
 def test_graphs_whose_first_tensor_counts_them():
@@ -93,6 +91,7 @@ def test_message_passing(passing):
 
     layers = {name: nn.Linear(4, 4) for name in ("message", "a", "head")}
     model = Model(forward, first=nn.Linear(3, 4), **layers)
+    check_calls(model, [graphs(n) for n in (5, 40)])
     check_calls(model, [graphs(n) for n in (5, 5, 40)], samples=lambda x, e, o: int(o.max()) + 1)
 
 
@@ -158,11 +157,12 @@ def test_the_experiment_gets_past_batch_norm_and_changes_nothing():
 
 def test_an_axis_that_no_experiment_can_tell_is_refused():
     model = Model(lambda s, x, _: s.a(x.sin().T[..., None]), a=unit())
-    with (
-        Monitor(model) as monitor,
-        pytest.raises(RuntimeError, match=r"could each count.*samples="),
-    ):
-        norms(model, monitor, torch.randn(2, 2), threading.Lock())  # which cannot be copied
+    inputs, lock = torch.randn(2, 2), threading.Lock()  # which cannot be copied
+    with Monitor(model) as monitor, pytest.raises(RuntimeError, match=r"could each.*samples="):
+        norms(model, monitor, inputs, lock)
+    with Monitor(model, samples=lambda *_: torch.arange(2).expand(2, 2)) as monitor:
+        expected = inputs.sin().sum(1).square().tolist()
+        assert norms(model, monitor, inputs, lock) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("samples", [2, 5])
@@ -288,7 +288,7 @@ def test_documents_packed_into_rows(attention):
     [
         (lambda x: 2.5, "samples= returned 2.5"),
         (lambda: 3, "samples= raised TypeError"),
-        (lambda x: 7, r"for 7 samples it returned the shapes \[\(3, 1\)\]"),
+        (lambda x: 7, r"for 7 samples, the nearest have the shapes \[\(3, 1\)\]"),
     ],
 )
 def test_a_bad_answer_from_samples_is_refused_by_step(samples, message):

@@ -21,8 +21,7 @@ class TorchGpu(Gpu):
 
     @property
     def stream(self) -> int:
-        # As in Triton: the public torch.cuda.current_stream builds a Python object each time.
-        return int(self._torch._C._cuda_getCurrentRawStream(self.index))
+        return int(self._torch.cuda.current_stream(self.index).cuda_stream)
 
     def new_array(self, shape: tuple[int, ...], dtype: str) -> tuple[int, Any]:
         array = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=self._place)

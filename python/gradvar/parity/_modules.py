@@ -17,7 +17,7 @@ from gradvar.parity._network import MLP
 from gradvar.parity._problem import Loss, Shape, Subcubes
 from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics import squared_norms
-from gradvar.torch import _gradients_of, _own_passes, _whole_parameters
+from gradvar.torch import _gradients_of, _own_passes, _tensors, _whole_parameters
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
@@ -43,7 +43,7 @@ def as_mlp(module: nn.Module) -> MLP | None:
         and all(type(layer) is nn.Linear for layer in dense)
         and dense[-1].out_features == 1
         and sum(p.requires_grad for p in module.parameters()) == 2 * len(dense)
-        and not any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+        and not any(map(_tensors.has_forward_hooks, module.modules()))
     )
     if not plain:
         return None
@@ -75,8 +75,8 @@ class ModuleKernels:
                     f"net's {name} holds NaN or infinity; every parameter must be finite"
                 )
         for name, part in module.named_modules():
-            is_random = isinstance(part, nn.modules.dropout._DropoutNd) and part.p > 0
-            if part.training and (is_random or isinstance(part, nn.modules.batchnorm._BatchNorm)):
+            is_random = isinstance(part, _tensors.DROPOUT) and part.p > 0
+            if part.training and (is_random or isinstance(part, _tensors.BATCH_NORM)):
                 raise ValueError(
                     f"net's {name} is random or mixes points in training mode; call net.eval()"
                 )

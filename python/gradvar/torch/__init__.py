@@ -1,5 +1,6 @@
 """Gradient statistics of unmodified PyTorch models."""
 
+from gradvar.torch._compat import tensors as _tensors  # noqa: F401
 from gradvar.torch._distributed import all_reduce_moments
 from gradvar.torch._functional import _gradients_of as _gradients_of
 from gradvar.torch._functional import _own_passes as _own_passes

@@ -334,9 +334,12 @@ def _common_factor(totals: Totals, loss_scale: float | None, group: Any, is_shar
     statistics, own = totals.statistics, totals.weights.final(loss_scale)
     rows = [[statistics.samples, *own]]
     if group is not None:
+        # A rank without samples has seen no scaler, so that goes into the factor.
+        own = own[0] / float(totals.loss_scale), own[1] / float(totals.loss_scale)
+        totals.loss_scale = 1.0
         device = next(iter(statistics.parameters.values())).device
         table = torch.zeros(dist.get_world_size(group), 3, dtype=torch.float64)
-        table[dist.get_rank(group)] = table.new_tensor(rows[0])
+        table[dist.get_rank(group)] = table.new_tensor([statistics.samples, *own])
         table = table.to(device)
         all_reduce(table, group)
         rows = table.tolist()

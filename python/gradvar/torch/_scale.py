@@ -20,6 +20,7 @@ class Weight(NamedTuple):
     Attributes:
         is_mean: whether it is a mean over them, times the `factors`. Otherwise it is their sum or,
             if not `is_sum`, their mean with a weight that may be their share of some tokens.
+        written: all the factors in the loss, a mean's own divisor too.
         factor: what its gradients are multiplied by.
     """
 
@@ -27,6 +28,7 @@ class Weight(NamedTuple):
     is_mean: bool
     is_sum: bool
     factors: list[float]
+    written: tuple[Factor, ...]
     factor: float = 1.0
 
     @property
@@ -72,10 +74,13 @@ class Weights:
         else:
             is_weighted = any(each.is_tensor for each in factors)
             is_mean = not is_weighted or any(not each.is_tensor for each in divisions)
-        weight = Weight(samples, is_mean, is_sum, [each.value for each in factors])
+        weight = Weight(samples, is_mean, is_sum, [each.value for each in factors], scaling.factors)
         first = self.passes[0] if self.passes else weight
         if is_sum and first.is_sum and first.is_mean != is_mean and not self._reduction:
-            return first._replace(samples=samples)  # a common divisor happens to be one's size
+            if first.written == weight.written:  # a common divisor happens to be one pass's size
+                return first._replace(samples=samples)
+            if samples == 1:  # a division by 1 does not show
+                weight, is_mean = weight._replace(is_mean=True), True
         if not is_mean:
             return weight
         if weight is not first and _is_near(

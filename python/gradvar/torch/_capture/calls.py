@@ -100,6 +100,8 @@ class Call:
     Attributes:
         candidates: what its rows may be, the likeliest first. Empty if `refusal` says why.
         tensors: its arguments that are tensors, until a backward pass is done with them.
+        is_index_list: whether the first of those is a flat list of indices, which is no batch.
+        is_hint: whether it only stands in for a call that the graph does not show.
     """
 
     def __init__(self, model: nn.Module | None, arguments: Any, keywords: Any) -> None:
@@ -110,7 +112,7 @@ class Call:
         self.tensors: list[Tensor] = []
         self._held: dict[int, Tensor] = {}
         self._given = None if model is None else tensors.tree_map(self.hold, (arguments, keywords))
-        self.is_index_list = False
+        self.is_index_list, self.is_hint = False, model is None
 
     def hold(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -206,6 +208,7 @@ class Calls:
         if not self._has_batch and not is_paused:
             self.batch = copy.copy(call)
             self.batch.release()
+            self.batch.is_hint = True
 
     def _call(self, model: Any, arguments: Any, keywords: Any, outputs: list[Tensor]) -> Call:
         call, axis = Call(model, arguments, keywords), self.batch_axis or 0

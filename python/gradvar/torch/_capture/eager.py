@@ -166,7 +166,9 @@ class EagerRun(Run):
         if slots is None or slots.weight not in self.wanted(vertex):
             return None
         made = self.graph.metadata.get(vertex, {}).get(heads.FROM_FORWARD)
-        watch = made or heads.Watch(node.raw.saved_tensors, *node.edge(0, slots.weight).input_shape)
+        weight = node.raw.next_functions[slots.weight][0]
+        saved = (each for each in node.raw.saved_tensors if not _comes_from(each, weight))
+        watch = made or heads.Watch(saved, *node.edge(0, slots.weight).input_shape)
         if not made:
             watch.start()
 
@@ -177,7 +179,8 @@ class EagerRun(Run):
             if not shape and slots.hidden is not None:  # the loss has its terms in the input
                 above, output = self.wiring.target((vertex, slots.hidden))
                 index = self.walk.values[self.walk.claims.get(above, {}).get(output, 0)]
-                shape = self.graph.shape((above, output))
+                shape = self.graph.shape((above, output))[:-1]
+                index = index and index.mapped(tuple(range(len(shape))), shape)
             if not isinstance(index, SampleIndex) or not shape:
                 return {}
             return {**heads.factors_of(watch, slots, run, index, shape, self.backward.count)}
@@ -234,3 +237,7 @@ class EagerRun(Run):
             for slot, each in enumerate(inputs)
             if id(each) in leaves and run.grad_inputs[slot] is not None
         }
+
+
+def _comes_from(tensor: Tensor | None, node: Any) -> bool:
+    return tensor is not None and tensor.requires_grad and get_gradient_edge(tensor).node is node

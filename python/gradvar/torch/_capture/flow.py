@@ -78,6 +78,13 @@ class Delivery(NamedTuple):
     outcome: Outcome
 
 
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    """Or a view of it."""
+    return one is other or not (
+        one.is_sparse or other.is_sparse or one.data_ptr() != other.data_ptr()
+    )
+
+
 def _differs(arrived: Tensor, sent: Tensor) -> Tensor:
     """A flag, left on the device."""
     arrived, sent = arrived.to_dense(), sent.to_dense().reshape(arrived.shape)
@@ -102,9 +109,8 @@ def gathered(arrived: Tensor | None, deliveries: Sequence[Delivery], samples: in
         total.flags.append(arrived.to_dense().count_nonzero() > 0)
     elif arrived is not None and len(deliveries) == 1:
         sent = deliveries[0].gradient
-        if not (sent is None or sent is arrived or sent.dtype != arrived.dtype):
-            if sent.is_sparse or arrived.is_sparse or sent.data_ptr() != arrived.data_ptr():
-                total.flags.append(_differs(arrived, sent))
+        if sent is not None and sent.dtype == arrived.dtype and not _is_same(sent, arrived):
+            total.flags.append(_differs(arrived, sent))
     return total
 
 

@@ -155,6 +155,10 @@ class Graph:
         """For a vertex with a shared gradient: whether that is an activation's."""
         return self.wiring.takes_data[vertex]
 
+    def joins(self, vertex: int) -> bool:
+        """Whether it may have several activations among its inputs."""
+        return sum(self.wiring.takes_data[s[0]] for s in self.wiring.sources[vertex] if s) > 1
+
     def node(self, vertex: int) -> Node:
         if (node := self.nodes.get(vertex)) is None:
             node = self.nodes[vertex] = self.new_node(vertex)

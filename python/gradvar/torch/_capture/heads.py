@@ -103,9 +103,8 @@ class Watch(tensors.Mode):
             left, right = [each for each in args if isinstance(each, Tensor)][-2:]
             self._note(left.t(), right)
             self._note(right, left.t())
-        elif not types and func.overloadpacket in tensors.COPIES:
-            if found := self._rows_of(args[0]):
-                self._known.append((result, *found))
+        elif func.overloadpacket in tensors.COPIES and (found := self._rows_of(args[0])):
+            self._known.append((result, *found))
         return result
 
     def stop(self) -> None:

@@ -65,9 +65,12 @@ def scaling_of(graph: Graph, reduction: Reduction) -> Scaling:
         elif read and len(wiring.links(vertex)) == 1:
             with contextlib.suppress(NotYet):
                 constant, is_divisor = read(graph.node(vertex).edge(0, slot)) or (1, False)
-                is_tensor = isinstance(constant, Tensor) and not tensors.is_python_number(constant)
-                value = abs(float(constant)) if not is_tensor or constant.numel() == 1 else 1
+                is_scalar = not isinstance(constant, Tensor) or constant.numel() == 1
+                value = abs(float(constant)) if is_scalar else 1
                 if value != 1 and 0 < value < math.inf:
+                    is_tensor = isinstance(constant, Tensor) and not tensors.is_python_number(
+                        constant
+                    )
                     factors.append(Factor(1 / value if is_divisor else value, is_tensor))
     size = math.prod(graph.shape(reduction.inputs[0])) if reduction.inputs else 0
     return Scaling(kind, size, tuple(factors), loss_scale)
@@ -175,8 +178,7 @@ class Loss:
             tuple(
                 tuple((r.word, r.argument, r.axis) for r in c.candidates[:1]) for c in self.calls
             ),
-            self.settings.batch_axis,
-            self.settings.declare is None,
+            self.settings.key,  # another model may lay its data out otherwise before the same graph
         )
         if (reading := self._kept.get(key)) is None or not self._fits(reading):
             reading = self._read()

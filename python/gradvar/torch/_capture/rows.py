@@ -4,7 +4,8 @@ import contextlib
 import enum
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -119,13 +120,14 @@ class Trial:
         operation = self._graph.wiring.operations[vertex]
         edge = self._graph.node(vertex).edge(output, slot)
         try:
-            if index.axes and 0 not in edge.input_shape and operation.move:
-                if moved := operation.move(edge, index):
-                    return moved
+            has_entries = index.sole != NO_SAMPLE and 0 not in edge.input_shape
+            if has_entries and operation.move and (moved := operation.move(edge, index)):
+                return moved
         except NotYet:
             pass
         except Mixed:
-            if operation.is_heavy and not operation.is_exact and self._count in edge.input_shape:
+            is_product = operation.is_heavy and not operation.is_exact
+            if is_product and self._count in edge.input_shape and self._graph.joins(vertex):
                 self.compares_rows = True
             if operation.is_heavy or not (operation.is_pointwise or operation.is_exact):
                 self._lower(Verdict.MIXES if operation.is_exact else Verdict.DOUBTED)
@@ -203,6 +205,7 @@ class Search:
                 return best
             if doubted and self._results and doubted[0].candidate == candidates[0]:
                 break  # the call itself mixes its rows
+            candidates = candidates[:1] if self._results else candidates  # it pools them, if so
         if doubted and doubted[0].candidate == candidates[0]:
             return doubted[0]
         shapes = [self._graph.shape(each) for each in self._nearest]
@@ -271,18 +274,15 @@ class Search:
 
     @functools.cached_property
     def _hidden(self) -> list[Output]:
-        wiring = self._graph.wiring
-        above = wiring.above(self._nearest)[len(self._nearest) :]
-        return [
-            each for each in above if wiring.takes_data[each[0]] and each[0] not in wiring.leaves
-        ]
+        above = self._graph.wiring.above(self._nearest)[len(self._nearest) :]
+        return [each for each in above if self._graph.wiring.takes_data[each[0]]]
 
     def _in_hidden(self, candidate: int) -> Choice | None:
         fitting = (each for each in self._hidden if self._ways(candidate, each))
         first = None
         for output in itertools.islice(fitting, _MOST_TRIES):
             found = self._in(candidate, output, True)
-            if found and found.verdict > Verdict.DOUBTED:
+            if found and (self._results or found.verdict > Verdict.DOUBTED):
                 return found
             first = first or found
         return first
@@ -308,6 +308,8 @@ class Search:
             axes = axes[:1]  # a table of similarities
         if len(axes) > 1 or (best == Verdict.HIDDEN and not is_alone and axes[0] >= 0):
             axes = self._by_experiment(rows, output, axes, best == Verdict.HIDDEN, is_alone)
+        if len(axes) > 1 and self._call.is_hint and rows.axis in axes:
+            axes = [rows.axis]  # as it would be without any call
         if len(axes) > 1:
             raise NoPerSampleGradient(
                 f"axes {axes} of a tensor of shape {shape} could each count the samples; give "
@@ -341,11 +343,7 @@ def without_call(graph: Graph, terms: Iterable[Output], batch_axis: int | None) 
         if not wiring.operations[each[0]].selects and graph.shape(each)
     ]
     for output in (outputs or above)[:_MOST_TRIES]:
-        # A dense layer flattens the leading axes of its input, and views its output back.
-        (user, _), *others = wiring.consumers[output[0]]
-        is_view = not others and (user, 0) in above and wiring.operations[user].flips
-        if is_view and len(graph.shape((user, 0))) > len(graph.shape(output)):
-            output = user, 0
+        output = _viewed_back(graph, output, above)
         shape, found = graph.shape(output), []
         for axis in (
             range(len(shape))[:2] if batch_axis is None else range(len(shape))[batch_axis:][:1]
@@ -356,3 +354,15 @@ def without_call(graph: Graph, terms: Iterable[Output], batch_axis: int | None) 
         if found:
             return Anchor(output, -max(found)[1])
     return None
+
+
+def _viewed_back(graph: Graph, layer: Output, inside: Container[Output]) -> Output:
+    """A dense layer flattens the leading axes of its input, and its output gets them back, perhaps
+    after a change in place."""
+    shape, output = graph.shape(layer), layer
+    while len(users := graph.wiring.consumers[output[0]]) == 1 and (users[0][0], 0) in inside:
+        output = users[0][0], 0
+        if (own := graph.shape(output)) != shape:
+            is_view = len(own) > len(shape) and math.prod(own) == math.prod(shape)
+            return output if is_view and own[-1] == shape[-1] else layer
+    return layer

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 __all__ = ["tree_leaves", "tree_map"]
 
+DROPOUT, BATCH_NORM = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm
 COPIES = torch.ops.aten._to_copy, torch.ops.aten.clone
 
 
@@ -89,8 +90,12 @@ def twin(module: nn.Module) -> nn.Module:
     for name, parameter in module._parameters.items():
         if parameter is not None and parameter.is_floating_point() and not parameter.any():
             other._parameters[name] = nn.Parameter(0.02 * torch.randn_like(parameter))
-    if isinstance(other, nn.modules.batchnorm._BatchNorm):
+    if isinstance(other, BATCH_NORM):
         other.training = False  # or a change in one sample would reach all
     other._buffers = {k: None if v is None else v.clone() for k, v in module._buffers.items()}
     other._modules = {k: None if v is None else twin(v) for k, v in module._modules.items()}
     return other
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -120,6 +120,9 @@ class CompiledGraph(Graph):
         inputs = [source and self.shape(source) for source in self.wiring.sources[vertex]]
         return _Node(self, self.layout.vertices[vertex], [self.shape((vertex, 0))], inputs)
 
+    def joins(self, vertex: int) -> bool:
+        return True  # each step shows just one input
+
     def mixes_at(self, vertex: int) -> bool:
         return vertex in self.mixed and self.wiring.operations[vertex].is_heavy
 
