@@ -11,7 +11,7 @@ import torch
 import gradvar
 from bench import monitor_peers as peers
 from bench.harness import Run, relative_error
-from bench.monitor import case_for, in_turn, monitored
+from bench.monitor import case_for, in_own_turns, in_turn, monitored
 from bench.monitor_models import Case
 from bench.monitor_peers import Step
 
@@ -31,7 +31,7 @@ def _compiled(case: Case, **options: Any) -> Step:
 
     for batch in case.batches[:2]:  # a second length makes it dynamic
         step(*batch)
-    return step
+    return in_own_turns(monitor, step) if monitor else step
 
 
 def _measure(run: Run, name: str) -> None:

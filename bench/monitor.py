@@ -1,5 +1,6 @@
 """What `Monitor` adds to a forward and backward step, beside other ways to the same numbers."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -24,6 +25,21 @@ MODES: dict[str, dict[str, bool]] = {
 }
 
 
+def in_own_turns(monitor: Any, step: Step) -> Step:
+    """A monitor reads every backward pass in its process, which would slow the other contenders."""
+    pause = contextlib.ExitStack()
+    pause.enter_context(monitor.paused())
+
+    def own(*batch: Any) -> Any:
+        pause.close()
+        try:
+            return step(*batch)
+        finally:
+            pause.enter_context(monitor.paused())
+
+    return own
+
+
 def monitored(case: Case, reads: bool = False, **options: Any) -> Step:
     """With `reads`, every variance is also read, which finishes it."""
     model = copy.deepcopy(case.model)
@@ -36,7 +52,7 @@ def monitored(case: Case, reads: bool = False, **options: Any) -> Step:
             _ = each.variance
         return report.squared_norms if report else None
 
-    return step
+    return in_own_turns(monitor, step)
 
 
 def _hooked(case: Case, variance: bool) -> Step:

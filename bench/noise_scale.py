@@ -9,7 +9,7 @@ import torch
 
 import gradvar
 from bench.harness import Run, relative_error
-from bench.monitor import case_for, in_turn
+from bench.monitor import case_for, in_own_turns, in_turn
 from bench.monitor_models import Case
 from bench.monitor_peers import Step
 from gradvar import per_sample
@@ -34,7 +34,7 @@ def _training(case: Case, passes: int, options: dict[str, Any] | None = None) ->
         optimizer.step()
 
     step(*case.batches[0])  # Adam then has a second moment
-    return step
+    return in_own_turns(monitor, step) if monitor else step
 
 
 def _steps(run: Run, name: str) -> None:

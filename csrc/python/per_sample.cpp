@@ -177,6 +177,28 @@ void bind_terms(py::module_& module) {
                });
              });
 
+  // Many parameters, each with its place in an array, in one call.
+  using Placed = std::tuple<py::sequence, const Tensor*, int64_t>;
+  module.def("materialize_each", [](const py::object& device, const std::vector<Placed>& given) {
+    std::vector<std::tuple<Terms, int32_t, void*>> parameters;
+    for (const auto& [terms, out, first] : given) {
+      const int32_t dtype = dtype_code(out->dtype);
+      parameters.emplace_back(terms, dtype,
+                              out->as<char>() + first * (dtype == GRADVAR_FLOAT64 ? 8 : 4));
+    }
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      size_t most = 0;
+      for (const auto& [terms, dtype, out] : parameters) {
+        const gradvar_status status =
+            gradvar_materialize(terms.views.data(), terms.count(), dtype, out, context);
+        if (status != GRADVAR_OK) return status;
+        if (context->required_workspace) most = std::max(most, *context->required_workspace);
+      }
+      if (context->required_workspace) *context->required_workspace = most;
+      return gradvar_status{GRADVAR_OK};
+    });
+  });
+
   module.def("weighted_sum", [](const py::object& device, const py::sequence& given,
                                 const Tensor* weights, const Tensor& out) {
     const Terms terms(given);
@@ -214,22 +236,22 @@ void bind_terms(py::module_& module) {
     });
   });
 
-  // Cuts a float matrix into runs of columns. Row rows[i] of `table` gets run i's squared norms.
-  module.def("segment_norms",
-             [](const py::object& device, const Tensor& matrix, const std::vector<int64_t>& widths,
-                const std::vector<int64_t>& rows, const Tensor& table) {
-               std::vector<gradvar_row_totals> arrays;
-               gradvar_tensor run = described(matrix);
-               for (size_t i = 0; i < widths.size(); ++i) {
-                 run.shape[1] = widths[i];
-                 arrays.push_back({run, table.as<double>() + rows.at(i) * table.shape.at(1), 0});
-                 run.data = static_cast<char*>(run.data) + widths[i] * run.strides[1];
-               }
-               invoke(device, py::none(), [&](const gradvar_context* context) {
-                 return gradvar_internal_row_totals(arrays.data(),
-                                                    static_cast<int64_t>(arrays.size()), context);
-               });
-             });
+  // Row rows[i] of `table` gets the squared norms of the rows of blocks[i].
+  module.def("block_norms", [](const py::object& device, const Tensor& blocks,
+                               const std::vector<int64_t>& rows, const Tensor& table) {
+    std::vector<gradvar_row_totals> arrays;
+    Tensor block = blocks;
+    block.shape.erase(block.shape.begin());
+    block.strides.erase(block.strides.begin());
+    for (const int64_t row : rows) {
+      arrays.push_back({described(block), table.as<double>() + row * table.shape.at(1), 0});
+      block.pointer += blocks.strides.at(0);
+    }
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_internal_row_totals(arrays.data(), static_cast<int64_t>(arrays.size()),
+                                         context);
+    });
+  });
 
   module.def("squared_norms", [](const py::object& device, const py::sequence& given,
                                  bool accumulate, const Tensor& out) {

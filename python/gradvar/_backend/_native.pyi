@@ -154,9 +154,10 @@ def moments_add(
     norms: Tensor | None,
     /,
 ) -> None: ...
-def segment_norms(
-    device: Device, matrix: Tensor, widths: Sequence[int], rows: Sequence[int], table: Tensor, /
+def materialize_each(
+    device: Device, placed: Sequence[tuple[Sequence[Term], Tensor, int]], /
 ) -> None: ...
+def block_norms(device: Device, blocks: Tensor, rows: Sequence[int], table: Tensor, /) -> None: ...
 def fused_product(
     device: Device,
     terms: Sequence[Term],

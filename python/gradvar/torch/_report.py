@@ -1,5 +1,6 @@
 """What `Monitor.step` returns."""
 
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,15 +38,26 @@ class Unfinished:
         return tuple, ([self[0], self[1]],)
 
 
-@dataclass(frozen=True)
 class ParameterReport:
     """One parameter's statistics. `mean` and `variance` (ddof = 1) are float64, in its shape.
 
-    They are sharded as it is.
+    They are sharded as it is. Like them, `snr` is made when it is first read.
     """
 
-    snr: SignalToNoise
-    _moments: "tuple[Tensor, Tensor] | Unfinished | None" = field(repr=False)
+    def __init__(
+        self, snr: Callable[[], SignalToNoise], moments: "tuple[Tensor, Tensor] | Unfinished | None"
+    ) -> None:
+        self._make_snr, self._moments = snr, moments
+
+    @functools.cached_property
+    def snr(self) -> SignalToNoise:
+        return self._make_snr()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"snr": self.snr, "_moments": self._moments}
+
+    def __repr__(self) -> str:
+        return f"ParameterReport(snr={self.snr!r})"
 
     def _moment(self, index: int) -> Tensor:
         if self._moments is None:

@@ -45,6 +45,8 @@ class Selection:
             raise ValueError("parameters selects nothing; give names from model.named_parameters()")
         self.layouts: dict[str, Layout] = {}
         self.ids: list[int] = []
+        self._held: list[Any] = []
+        self._every: dict[str, nn.Parameter] = {}
         self._model, self._on_gradient, self._on_unit = model, on_gradient, on_unit
         self._units: dict[Any, RemovableHandle] = {}
         self._handles: dict[tuple[str, int], RemovableHandle] = {}
@@ -53,7 +55,9 @@ class Selection:
         """The parameters that are chosen now, which have their hooks from now on."""
         chosen: dict[str, Tensor] = {}
         managed, layouts = layouts_in(self._model), {}
-        every = dict(self._model.named_parameters())
+        if (held := tensors.parameter_ids(self._model)) != self._held:
+            self._held, self._every = held, dict(self._model.named_parameters())
+        every = self._every
         self.ids = [*map(id, every.values()), *(id(each.gathered) for each in managed.values())]
         for name, given in every.items():
             # Under functional_call, a function of the parameter may stand in for it.

@@ -1,8 +1,9 @@
 """Small parameters. A model has many, and each has little work, so their gradients are formed as
-they come, and then measured together: in one call, and on a GPU in one launch."""
+they come, and those of one shape are then measured together: in one call, or one launch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,64 +15,89 @@ from gradvar.torch._running import Running
 
 # Of all samples. Past these the passes through memory outweigh the calls, or a GPU's launches.
 MOST_ENTRIES = {"cpu": 2**15, "gpu": 2**19}
-_MOST_FACTOR_ENTRIES = 2**14  # of a product, which is formed more slowly than it is fused
-_HELD = 8  # times the largest
+TINY = 2**14  # entries of a factor. A larger product is formed more slowly than it is fused
+_HELD = 16  # times the most entries, for each shape
+
+Shape = tuple[int, ...]
 
 
-def is_small(samples: int, total: Tensor, like: Tensor) -> bool:
-    """`like` is one of its factors."""
-    if total.ndim > 1 and not (total.is_cpu and like.numel() <= _MOST_FACTOR_ENTRIES):
-        return False
-    return samples * total.numel() <= MOST_ENTRIES["cpu" if total.is_cpu else "gpu"]
+def is_small(samples: int, parameter: Tensor, factor_entries: int) -> bool:
+    if parameter.is_cpu:
+        is_light = parameter.ndim < 2 or factor_entries <= TINY
+        return is_light and samples * parameter.numel() <= MOST_ENTRIES["cpu"]
+    is_light = parameter.ndim < 2 and parameter.dtype != torch.float64
+    return is_light and samples * parameter.numel() <= MOST_ENTRIES["gpu"]
+
+
+class _Group:
+    """For each parameter, a row for each sample and one for their sum, as in the table."""
+
+    def __init__(self, like: Tensor, count: int, samples: int, shape: Shape) -> None:
+        self.size = (samples + 1) * math.prod(shape)
+        count = min(
+            count, max(1, _HELD * MOST_ENTRIES["cpu" if like.is_cpu else "gpu"] // self.size)
+        )
+        # On a CPU, float64 costs little here, and keeps the variance of alike samples.
+        dtype = torch.float64 if like.is_cpu else torch.float32
+        self.formed = like.new_empty((count, samples + 1, math.prod(shape)), dtype=dtype)
+        self.described, self.count = describe(self.formed, "gradients").tensor, count
+        self.names: list[str] = []
 
 
 class Small:
-    """For one pass's `table` of norms. On a CPU they are formed in float64."""
+    """For one pass, and its `table` of norms, whose `rows` are those of the `parameters`."""
 
     def __init__(
-        self, table: Array, factor: float, running: Mapping[str, Running], variance: bool
+        self,
+        parameters: Mapping[str, Tensor],
+        table: Array,
+        rows: Mapping[str, int],
+        factor: float,
+        running: Mapping[str, Running],
+        variance: bool,
     ) -> None:
-        self._table, self._factor, self._running, self._variance = table, factor, running, variance
-        self._samples, like = table.tensor.shape[1] - 1, table.tensor.owner
-        self.dtype = torch.float64 if like.is_cpu else torch.float32
-        size = _HELD * MOST_ENTRIES["cpu" if like.is_cpu else "gpu"]
-        self._buffer = like.new_empty(size, dtype=self.dtype)
-        self._described, self._used = describe(self._buffer, "gradients").tensor, 0
-        self._waiting: list[tuple[str, int, Sequence[int], int]] = []
+        self._table, self._rows, self._samples = table, rows, table.tensor.shape[1] - 1
+        self._factor, self._running, self._variance = factor, running, variance
+        self._parameters = parameters
+        self._counts = Counter(parameter.shape for parameter in parameters.values())
+        self._groups: dict[Shape, _Group] = {}
 
-    def add(self, name: str, row: int, terms: Sequence[Term], shape: Sequence[int]) -> None:
-        size = math.prod(shape)
-        if self._used + self._samples * size > len(self._buffer):
-            self.flush()
-        _native.materialize(self._table.device, terms, self._described.part(self._used, ()))
-        self._used += self._samples * size
-        self._waiting.append((name, row, shape, size))
+    def add(self, parameters: Iterable[tuple[str, Sequence[Term]]]) -> None:
+        """It is done with their factors when it returns."""
+        placed, full = [], []
+        for name, terms in parameters:
+            if (group := self._groups.get(shape := self._parameters[name].shape)) is None:
+                group = _Group(self._table.tensor.owner, self._counts[shape], self._samples, shape)
+                self._groups[shape] = group
+            placed.append((terms, group.described, len(group.names) * group.size))
+            group.names.append(name)
+            if len(group.names) == group.count:
+                full.append((shape, self._groups.pop(shape)))
+        _native.materialize_each(self._table.device, placed)
+        for shape, group in full:
+            self._measure(shape, group)
 
     def flush(self) -> None:
+        while self._groups:
+            self._measure(*self._groups.popitem())
+
+    def _measure(self, shape: Shape, group: _Group) -> None:
         """Fills their rows of the table, and gives each its sum or its moments."""
-        if not self._waiting:
-            return
-        (names, rows, shapes, sizes), samples = zip(*self._waiting, strict=True), self._samples
-        blocks = self._buffer[: self._used].split_with_sizes([samples * size for size in sizes])
-        self._waiting, self._used = [], 0
-        # A row for each sample, and one for their sum, as in the table.
-        matrix = self._buffer.new_empty(samples + 1, sum(sizes))
-        each, total = matrix[:-1], matrix[-1]
-        torch.cat([block.view(samples, -1) for block in blocks], dim=1, out=each)
-        torch.sum(each.mul_(self._factor), dim=0, out=total)
-        _native.segment_norms(
-            self._table.device, describe(matrix, "").tensor, sizes, rows, self._table.tensor
-        )
-        arrays = (
-            moments_of([(0, from_array(each, ""))], 1, total, None)
-            if self._variance
-            else [total.clone()]
-        )
-        for name, shape, *own in zip(
-            names, shapes, *(a.split_with_sizes(sizes) for a in arrays), strict=True
-        ):
-            own = own if len(shape) == 1 else [array.view(shape) for array in own]
-            if self._variance:
-                self._running[name].moments = own
-            else:
-                self._running[name].total = own[0]
+        names, formed = group.names, group.formed[: len(group.names)]
+        each = formed[:, :-1]
+        if self._factor != 1:
+            each.mul_(self._factor)
+        formed[:, -1] = total = each.sum(1)
+        rows = [self._rows[name] for name in names]
+        _native.block_norms(self._table.device, group.described, rows, self._table.tensor)
+        sums: Sequence[Tensor | None] = [None] * len(names)
+        moments: Sequence[object] = sums
+        if self._variance:
+            both = moments_of([(0, from_array(each.transpose(0, 1), "gradients"))], 1, total, None)
+            moments = list(zip(*(array.view(-1, *shape).unbind() for array in both), strict=False))
+        else:
+            sums = total.view(-1, *shape).unbind()
+        for name, own_sum, own_moments in zip(names, sums, moments, strict=False):
+            running = self._running[name]
+            running.count, running.total, running.moments = self._samples, own_sum, own_moments
+            running.is_in_table = True

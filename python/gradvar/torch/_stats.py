@@ -87,6 +87,12 @@ class _Table:
     array: Array
     filled: set[str] = field(default_factory=set)
 
+    def require_device(self, tensor: Tensor) -> None:
+        if tensor.get_device() != self.array.tensor.gpu:
+            raise NoPerSampleGradient(
+                f"it or its layer is not on {self.norms.device}; use a Monitor per device"
+            )
+
 
 class Statistics:
     """Of one backward pass, or of several.
@@ -147,36 +153,32 @@ class Statistics:
         if len(gradients.parts) > 1 or not isinstance(only, Terms):
             only = None
         like = only.like if only else arrived
-        if not arrived.device == like.device == table.norms.device:
-            raise NoPerSampleGradient(
-                f"it or its layer is not on {table.norms.device}; use a Monitor per device"
-            )
-        row = table.rows[name]
-        if self._is_small(batch.samples, gradients, only, arrived):
-            if only and scale is None:
-                terms = only.terms
-            else:
-                blocks = [(0, gradients.built())]
-                terms = (blocks if scale is None else with_scale(blocks, scale))[0][1]._terms
-            self._small = self._small or Small(table.array, factor, self._running, self._variance)
-            self._small.add(name, row, terms, arrived.shape)
-            running.is_in_table, factor = True, 1
+        table.require_device(arrived)
+        table.require_device(like)
+        if only:
+            forms = not only.statistics and is_small(batch.samples, arrived, like.numel())
         else:
-            norms = table.array.tensor.part(row * (batch.samples + 1), (batch.samples,))
+            forms = arrived.ndim < 2 and is_small(batch.samples, arrived, 0)
+        if forms:
+            blocks = [(0, gradients.built())]
+            terms = (blocks if scale is None else with_scale(blocks, scale))[0][1]._terms
+            self.small(batch, factor).add([(name, terms)])
+        else:
+            first = table.rows[name] * (batch.samples + 1)
+            norms = table.array.tensor.part(first, (batch.samples,))
             self._measure(name, gradients, only, arrived, factor, scale, norms)
-        running.count, running.factor = batch.samples, factor
+            running.count, running.factor = batch.samples, factor
         table.filled.add(name)
         if gradients.looped:
             self.loops[name] = gradients.looped
 
-    def _is_small(
-        self, samples: int, gradients: PerSample, only: Terms | None, arrived: Tensor
-    ) -> bool:
-        if not arrived.is_cpu and arrived.dtype == torch.float64:
-            return False
-        if only:
-            return not only.statistics and is_small(samples, arrived, only.like)
-        return arrived.ndim == 1 and is_small(samples, arrived, arrived)
+    def small(self, batch: Batch, factor: float) -> Small:
+        if self._small is None:
+            table = self.include(batch)
+            self._small = Small(
+                batch.parameters, table.array, table.rows, factor, self._running, self._variance
+            )
+        return self._small
 
     def _measure(
         self,
@@ -257,7 +259,8 @@ class Statistics:
                 own.norms += table.norms if is_alike else 0
                 own.filled |= table.filled
         for name, running in later._running.items():
-            self._running[name].merge(running)
+            if (own_running := self._running.setdefault(name, running)) is not running:
+                own_running.merge(running)
 
     def _norms(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The norms, [parameter][sample], and each parameter's last column over all the batches.
@@ -422,10 +425,12 @@ class Statistics:
             running, (mean, spread) = self._running[name], totals[name]
             mean, spread = mean * unscale**2, spread * unscale**2
             means, spreads = means + mean, spreads + spread
-            finish = layouts[name].like_the_parameter if name in layouts else None
-            moments = Unfinished(running.finished, [unscale, unscale**2 / (units - 1)], finish)
+            moments = None
+            if self._variance:
+                finish = layouts[name].like_the_parameter if name in layouts else None
+                moments = Unfinished(running.finished, [unscale, unscale**2 / (units - 1)], finish)
             parameters[name] = ParameterReport(
-                snr_of(mean, spread, energy, square), moments if self._variance else None
+                functools.partial(snr_of, mean, spread, energy, square), moments
             )
         whole = snr_of(means, spreads, sum(energies), squares[-1])
         if not self._variance and whole.plugin * count / units > _LARGEST_SNR_WITHOUT_VARIANCES:

@@ -17,7 +17,9 @@ from gradvar.torch._capture import (
     Calls,
     NoPerSampleGradient,
     Terms,
+    Use,
     as_refusal,
+    changes,
 )
 from gradvar.torch._compat import engine, tensors, uncompiled
 from gradvar.torch._measure import LEAST_LAZY_ENTRIES, Summed, fuse, kept, totals_of
@@ -26,8 +28,10 @@ from gradvar.torch._parallel import Layout, is_distributed
 from gradvar.torch._proof import Proof
 from gradvar.torch._scale import Weight, Weights
 from gradvar.torch._selection import Selection
+from gradvar.torch._small import TINY, is_small
 from gradvar.torch._stats import Batch, Statistics
 
+_MOST_WAITING = 128  # nodes
 _HALF_SCATTERED = (
     "a backward pass failed after a part of its gradients had gone to their shards; the next step "
     "starts afresh"
@@ -88,6 +92,8 @@ class Pass:
         self._norms: dict[str, Tensor] = {}
         self._is_whole = step.options.by_batches
         self._proof: Proof | None = None
+        self._waiting: list[tuple[Tensor, list[Use]]] = []
+        self._queued: dict[str, Tensor | None] = {}  # with the gradient that must arrive
 
     def begin(self, request: engine.Request, around: contextlib.ExitStack) -> bool:
         """Whether it has to do with the model."""
@@ -101,12 +107,12 @@ class Pass:
         self.is_left_out = loss.is_left_out
         if not backward.reaches_parameters or self.is_left_out:
             return self.is_left_out
+        if backward.operations not in self._step.proved and not self._is_whole:
+            self._proof = Proof()
         try:
             backward.follow_loss(self._is_whole)
         except Exception as error:
             backward.refuse(error)
-        if backward.operations not in self._step.proved and not self._is_whole:
-            self._proof = Proof()
         return True
 
     @property
@@ -137,6 +143,43 @@ class Pass:
         total, found = fuse(terms.built(), self.weight.factor, self._step.options.variance, scale)
         return total, terms._replace(statistics=found)
 
+    def is_queued(self, parameter: int, entries: int) -> bool:
+        if self._proof or self._step.scales or not self.backward.arrives_once(parameter):
+            return False
+        return is_small(self.backward.count, self._parameters[self._names[parameter]], entries)
+
+    def queue(self, gradient: Tensor, uses: list[Use]) -> None:
+        """Between a CPU's kernels this code is cold, and several times as slow as in a loop. So
+        tiny factors wait, the gradient as a copy, which no hook can change."""
+        for parameter, _, _, sent in uses:
+            self._queued[self._names[parameter]] = sent
+        waits = gradient.numel() <= TINY and gradient.is_cpu
+        self._waiting.append((gradient.clone() if waits else gradient, uses))
+        if not waits or len(self._waiting) >= _MOST_WAITING:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        table, found, flags = self.statistics.include(self._batch), [], list[Tensor]()
+        try:
+            for gradient, uses in waiting:
+                table.require_device(gradient := gradient.detach().to_dense())
+                for parameter, descriptor, inputs, _ in uses:
+                    inputs = (
+                        inputs if inputs is None else descriptor.layer.conformed(inputs, gradient)
+                    )
+                    found.append(
+                        (self._names[parameter], (descriptor.term(inputs, gradient, flags),))
+                    )
+                    if flags:
+                        self.statistics.flag({found[-1][0]: flags.pop()})
+            self.statistics.small(self._batch, self.weight.factor).add(found)
+            table.filled.update(name for name, _ in found)
+        except Exception as error:
+            self.backward.refuse(error)
+
     def measure(self, parameter: int, gradient: Tensor) -> None:
         self._taken.add(self._names[parameter])
         self._measure(self._names[parameter], gradient, None)
@@ -145,6 +188,12 @@ class Pass:
         """It gives the gradient that is to take this one's place, if any."""
         if gradient is None:
             return self.offered.add(name)
+        if name in self._queued and name not in self.arrived:
+            self.arrived.add(name)
+            if (sent := self._queued.pop(name)) is not None:
+                for flag in changes(sent, gradient):
+                    self.statistics.flag({name: flag})
+            return None
         if torch.is_grad_enabled():  # under create_graph
             with torch.no_grad():
                 return self.receive(name, gradient.detach())
@@ -188,6 +237,7 @@ class Pass:
 
     def catch_up(self, names: Iterable[str]) -> None:
         """Finishes all that has been put off for these."""
+        self.flush()
         held = {name: self._held.pop(name) for name in list(names) if name in self._held}
         if held and self._is_batch and not self.backward.refusal:
             if rest := {n: Summed.whole(each) for n, each in held.items() if n not in self._norms}:
@@ -203,6 +253,8 @@ class Pass:
     def finish(self) -> None:
         backward, statistics, totals = self.backward, self.statistics, self._totals
         self.catch_up(self._held)
+        if backward.refusal:
+            statistics.refused |= dict.fromkeys(self.arrived, backward.refusal)
         if self._proof:
             statistics.flag(self._proof.flags())
             self._step.proving.add(backward.operations)

@@ -1,7 +1,8 @@
 """Finding per-sample gradients in a backward pass. docs/capture.md has the design."""
 
-from gradvar.torch._capture.backward import COMPLEX, Backward
+from gradvar.torch._capture.backward import COMPLEX, Backward, Use
 from gradvar.torch._capture.calls import Calls, tensors_in
+from gradvar.torch._capture.flow import changes
 from gradvar.torch._capture.graph import UNMONITORED
 from gradvar.torch._capture.heads import watch_forward
 from gradvar.torch._capture.loss import Factor, Scaling
@@ -19,7 +20,9 @@ __all__ = [
     "PerSample",
     "Scaling",
     "Terms",
+    "Use",
     "as_refusal",
+    "changes",
     "tensors_in",
     "watch_forward",
     "wide_type",

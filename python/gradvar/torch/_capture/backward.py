@@ -16,6 +16,7 @@ from gradvar.torch._capture.calls import Calls, numbers
 from gradvar.torch._capture.eager import EagerRun
 from gradvar.torch._capture.flow import Delivery
 from gradvar.torch._capture.graph import DATA, ROOT, AutogradGraph, Graph, Link, Output
+from gradvar.torch._capture.layers import Descriptor
 from gradvar.torch._capture.loss import Loss, Samples, Scaling, scaling_of
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.parts import PerSample, Terms
@@ -29,7 +30,20 @@ _IDENTITY = "gradvar: number"
 _PLACEHOLDER = 2.0**-40
 
 
+# A parameter, its descriptor, what its layer has read, and its gradient if that has to be checked.
+Use = tuple[int, Descriptor, Any, Tensor | None]
+
+
 class Consumer(Protocol):
+    def is_queued(self, parameter: int, entries: int) -> bool:
+        """Whether it wants the tensors of a sole use, whose output has so many entries."""
+
+    def queue(self, gradient: Tensor, uses: list[Use]) -> None:
+        """Takes those of one node."""
+
+    def flush(self) -> None:
+        """Is done with all that it has taken."""
+
     def fuse(self, parameter: int, terms: Terms) -> tuple[Tensor, Terms]:
         """Their sum, and the same with their statistics."""
 

@@ -38,6 +38,10 @@ def _starts(named: Mapping[str, Any], first: Tensor) -> Ids | None:
     return np.broadcast_to(positions == 0, first.shape[: positions.ndim])  # type: ignore[no-any-return]
 
 
+def _until_the_end(holds: Any) -> Any:
+    return np.logical_and.accumulate(holds[:, ::-1], axis=1)[:, ::-1]
+
+
 def documents_of(named: Mapping[str, Any], first: Tensor) -> Ids | None:
     """Each token's document, from a call's arguments by name. None if no row has two."""
     if (found := _starts(named, first)) is None:
@@ -45,11 +49,12 @@ def documents_of(named: Mapping[str, Any], first: Tensor) -> Ids | None:
     starts = np.atleast_2d(found).copy()
     mask, labels = (_on_host(named.get(n), found.shape) for n in ("attention_mask", "labels"))
     is_token = np.ones_like(starts) if mask is None else np.atleast_2d(mask != 0)
-    # A row may be filled up with positions of zero, each of which looks like a document.
-    is_last = np.logical_and.accumulate(starts[:, ::-1], axis=1)[:, ::-1]
+    # A row may be filled up with what looks like documents: without labels, or all at position 0.
     if labels is not None:
-        is_token &= ~(is_last & (labels == _IGNORED_LABEL))
+        is_last = _until_the_end(np.atleast_2d(labels == _IGNORED_LABEL))
+        is_token &= ~np.logical_or.accumulate(is_last & starts, axis=1) | is_last[:, :1]
     elif mask is None and not starts.all():
+        is_last = _until_the_end(starts)
         is_token &= ~(is_last & (is_last.sum(1, keepdims=True) > 1))
     starts = is_token & (starts | (is_token.cumsum(1) == 1))
     if starts.sum(1).max() <= (found.ndim > 1):

@@ -1,6 +1,7 @@
 """The hooks on autograd's own nodes. They last for one pass."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,10 @@ from gradvar.torch._capture import fx, heads, ops
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.fusing import StandIn
 from gradvar.torch._capture.graph import DATA, AutogradGraph, Link, Output
-from gradvar.torch._capture.node import Gradients, NodeRun, as_refusal
+from gradvar.torch._capture.layers import Descriptor
+from gradvar.torch._capture.node import Gradients, Node, NodeRun, as_refusal
 from gradvar.torch._capture.parts import PerSample, is_significant, on_device
-from gradvar.torch._capture.plan import Stage, plan_for
+from gradvar.torch._capture.plan import Direct, Stage, Task, plan_for
 from gradvar.torch._capture.run import Run, state_of
 from gradvar.torch._capture.sample_index import SampleIndex
 from gradvar.torch._capture.walk import State
@@ -69,12 +71,57 @@ class EagerRun(Run):
             before = self._stand_in
         if before:
             handles.append(node.register_prehook(functools.partial(self._before, before, vertex)))
-        handles.append(node.register_hook(functools.partial(self._after, vertex)))
+        after: Any = functools.partial(self._after, vertex)
+        if (task := self.tasks.get(vertex)) and (queued := self._queued(vertex, task)):
+            rest = [each for each in task.direct if each.slot not in queued]
+            self.tasks[vertex] = Task(rest, task.shared, task.delivered)
+            after = after if rest or task.shared or task.delivered or before else None
+            after = functools.partial(self._hand_over, self.graph.node(vertex), queued, after)
+        handles.append(node.register_hook(after))
+
+    def _queued(self, vertex: int, task: Task) -> dict[int, tuple[int, Descriptor, Direct]]:
+        """The slots whose tensors the consumer takes as they are."""
+        backward, found = self.backward, {}
+        entries = math.prod(self.graph.shape((vertex, 0)))
+        for direct in task.direct if backward.consumer else ():
+            parameter, descriptor = (
+                self.wiring.leaves[direct.leaf],
+                self.walk.values[direct.descriptor],
+            )
+            is_plain = direct.is_sole and not (backward.fuses and descriptor.layer.fused)
+            if is_plain and backward.consumer.is_queued(parameter, entries):  # type: ignore[union-attr]
+                found[direct.slot] = parameter, descriptor, direct
+        return found
+
+    @uncompiled
+    def _hand_over(
+        self,
+        node: Node,
+        queued: dict[int, tuple[int, Descriptor, Direct]],
+        after: Any,
+        grad_inputs: Gradients,
+        grad_outputs: Gradients,
+    ) -> None:
+        node.is_running, uses = True, []
+        try:
+            for slot, (parameter, descriptor, direct) in queued.items():
+                if (sent := grad_inputs[slot]) is not None:
+                    read = descriptor.layer.inputs
+                    sent = (sent.t() if direct.is_flipped else sent) if direct.has_views else None
+                    uses.append((parameter, descriptor, read and read(node), sent))
+            if uses:
+                self.backward.consumer.queue(grad_outputs[0], uses)  # type: ignore[arg-type,union-attr]
+        except Exception as error:
+            self.backward.refuse(error)
+        if after:
+            after(grad_inputs, grad_outputs)
 
     @uncompiled
     def _before(self, begin: Callable[..., Any], vertex: int, grad_outputs: Gradients) -> None:
         self.graph.node(vertex).is_running = True
         try:
+            if self.backward.consumer and self.graph.node(vertex).is_custom:
+                self.backward.consumer.flush()  # it may overwrite a tensor that is waiting
             if begun := begin(vertex, grad_outputs):
                 self._begun[vertex] = begun
         except Exception as error:

@@ -78,20 +78,15 @@ class Delivery(NamedTuple):
     outcome: Outcome
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
-    """Or a view of it."""
-    return one is other or not (
-        one.is_sparse or other.is_sparse or one.data_ptr() != other.data_ptr()
-    )
-
-
-def _differs(arrived: Tensor, sent: Tensor) -> Tensor:
-    """A flag, left on the device."""
+def changes(sent: Tensor | None, arrived: Tensor) -> list[Tensor]:
+    """A flag, left on the device, unless one is plainly a view or a cast of the other."""
+    if sent is None or sent is arrived or sent.dtype != arrived.dtype:
+        return []
+    if not (sent.is_sparse or arrived.is_sparse) and sent.data_ptr() == arrived.data_ptr():
+        return []
     arrived, sent = arrived.to_dense(), sent.to_dense().reshape(arrived.shape)
-    gap, size = (
-        torch.linalg.vector_norm(each, dtype=wide_type(sent)) for each in (arrived - sent, sent)
-    )
-    return gap > 8 * torch.finfo(sent.dtype).eps * size  # type: ignore[no-any-return]
+    gap, size = (torch.linalg.vector_norm(x, dtype=wide_type(sent)) for x in (arrived - sent, sent))
+    return [gap > 8 * torch.finfo(sent.dtype).eps * size]
 
 
 def gathered(arrived: Tensor | None, deliveries: Sequence[Delivery], samples: int) -> PerSample:
@@ -108,9 +103,7 @@ def gathered(arrived: Tensor | None, deliveries: Sequence[Delivery], samples: in
     if arrived is not None and not deliveries:
         total.flags.append(arrived.to_dense().count_nonzero() > 0)
     elif arrived is not None and len(deliveries) == 1:
-        sent = deliveries[0].gradient
-        if sent is not None and sent.dtype == arrived.dtype and not _is_same(sent, arrived):
-            total.flags.append(_differs(arrived, sent))
+        total.flags += changes(deliveries[0].gradient, arrived)
     return total
 
 

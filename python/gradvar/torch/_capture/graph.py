@@ -135,11 +135,13 @@ class Graph:
 
     Attributes:
         metadata: of the nodes that have any, by vertex.
+        sizes: equal for two graphs of one plan if all their sizes and settings are.
         is_real: whether no tensor in it is complex.
     """
 
     wiring: Wiring
     metadata: dict[int, dict[Any, Any]]
+    sizes: Any
     is_real = True
 
     def __init__(self) -> None:
@@ -195,9 +197,12 @@ class AutogradGraph(Graph):
             if not vertex:
                 record: Any = None, None, (), len(sources)
             elif sources:
-                outputs = [(tuple(each.shape), each.dtype) for each in outputs_of(node)]
-                settings = node_type(kind := type(node)).read_settings(node)
-                record = kind, settings, tuple(outputs), len(sources)
+                outputs, kind = outputs_of(node), type(node)
+                if len(outputs) == 1:
+                    outputs = ((tuple(outputs[0].shape), outputs[0].dtype),)
+                else:
+                    outputs = tuple([(tuple(each.shape), each.dtype) for each in outputs])
+                record = kind, node_type(kind).read_settings(node), outputs, len(sources)
                 if node.metadata:
                     self.metadata[vertex] = node.metadata
             else:
@@ -206,6 +211,9 @@ class AutogradGraph(Graph):
                 record = None, None, ((() if tensor is None else tensor.shape, None),), 0
             kinds.append(records.setdefault(record, len(records)))
         self.records, self._kinds, self._edges = list(records), kinds, edges
+        self.sizes = self.records
+        # Not a method, or each node would hold the graph that holds it.
+        self._shapes = functools.partial(_shape, self.records, kinds)
         outline = tuple(
             (kind, slots, *(tuple(min(size, 2) for size in shape) for shape, _ in outputs))
             for kind, _, outputs, slots in records
@@ -226,12 +234,15 @@ class AutogradGraph(Graph):
         return Wiring(operations, self._kinds, sources, self._leaves, self.shape)
 
     def shape(self, output: Output) -> Shape:
-        return tuple(self.records[self._kinds[output[0]]][2][output[1]][0])
+        return self._shapes(output)
 
     def new_node(self, vertex: int) -> Node:
         _, settings, outputs, _ = self.records[self._kinds[vertex]]
-        inputs = [source and self.shape(source) for source in self.wiring.sources[vertex]]
-        return Node(self.raw[vertex], settings, [shape for shape, _ in outputs], inputs)
+        return Node(self.raw[vertex], settings, outputs, self.wiring.sources[vertex], self._shapes)
+
+
+def _shape(records: list[Any], kinds: list[int], output: Output) -> Shape:
+    return tuple(records[kinds[output[0]]][2][output[1]][0])
 
 
 class _Caller:

@@ -42,16 +42,17 @@ class Layer(NamedTuple):
     is_swapped: bool = False
     fused: str | None = None
 
-    def read(self, node: Node, gradient: Tensor) -> Tensor | None:
-        if self.inputs is None:
-            return None
-        inputs: Tensor = self.inputs(node)
-        if self.kind != SCALE:
-            return inputs.detach().to_dense()
-        inputs = torch.as_tensor(inputs).detach().to_dense()
-        if not (inputs.ndim and inputs.is_floating_point()):
-            inputs = inputs.to(gradient)
-        return inputs if inputs.shape == gradient.shape else inputs.expand_as(gradient)
+    def read(self, node: Node) -> Any:
+        return self.inputs and self.inputs(node)
+
+    def conformed(self, inputs: Any, gradient: Tensor) -> Tensor | None:
+        """What `read` gave, as a factor."""
+        if inputs is None or self.kind != SCALE:
+            return inputs if inputs is None else inputs.detach().to_dense()
+        factor = torch.as_tensor(inputs).detach().to_dense()
+        if not (factor.ndim and factor.is_floating_point()):
+            factor = factor.to(gradient)
+        return factor if factor.shape == gradient.shape else factor.expand_as(gradient)
 
 
 def saved(name: str) -> Callable[[Node], Any]:
@@ -67,7 +68,7 @@ def broadcast(edge: Edge, inputs: Callable[[Node], Any] | None = None) -> Layer:
 
 def factors_of(layer: Layer, use: factors.Use) -> PerSample | None:
     """In a form that can go on through a function of weights."""
-    inputs, index = layer.read(use.edge.node, use.gradient), use.sample_index
+    inputs, index = layer.conformed(layer.read(use.edge.node), use.gradient), use.sample_index
     if layer.kind in (BIAS, SCALE):
         return use.summed(inputs, layer.kept)
     assert inputs is not None
@@ -108,29 +109,41 @@ class Descriptor:
         self._native = _native.Descriptor(prototype, axis, inner, samples, layer.is_swapped)
         self._on_device: _native.Tensor | None = None
 
-    def per_sample(self, node: Node, gradient: Tensor, shape: Shape) -> PerSample:
-        """`shape` is the parameter's."""
-        gradient, flags = gradient.detach().to_dense(), []
-        inputs = self.layer.read(node, gradient)
+    def term(self, inputs: Tensor | None, gradient: Tensor, flags: list[Tensor]) -> Term:
+        """From two dense tensors without history."""
         if (ids := self._ids) is not None:
             gradient = gradient.flatten(0, self._lead - 1)
             inputs = None if inputs is None else inputs.flatten(0, self._lead - 1)
             if ids.min() < 0:  # such rows go to sample 0, and must be zeros
-                strays = gradient[on_device((ids < 0).nonzero()[0], gradient)]
-                flags.append(is_significant(strays, gradient))
-            self._on_device = (
-                self._on_device or describe(on_device(ids.clip(0), gradient), "").tensor
-            )
+                flags.append(
+                    is_significant(gradient[on_device((ids < 0).nonzero()[0], gradient)], gradient)
+                )
+            if self._on_device is None or self._on_device.gpu != gradient.get_device():
+                self._on_device = describe(on_device(ids.clip(0), gradient), "samples").tensor
         exported = None if inputs is None else to_dlpack(inputs)
-        term = self._native.term(
+        return self._native.term(
             exported, to_dlpack(gradient), self._on_device, gradient.get_device()
         )
-        like, rank_one = gradient, None
+
+    def per_sample(self, node: Node, gradient: Tensor, shape: Shape) -> PerSample:
+        """`shape` is the parameter's."""
+        gradient, result = gradient.detach().to_dense(), PerSample()
+        inputs, like, rank_one = (
+            self.layer.conformed(self.layer.read(node), gradient),
+            gradient,
+            None,
+        )
         if inputs is not None:
             like = inputs if inputs.dtype == torch.float64 else gradient
-            if self.layer.kind == DENSE and ids is None and len(gradient) == self._samples:
+            if (
+                self.layer.kind == DENSE
+                and self._ids is None
+                and gradient.shape[0] == self._samples
+            ):
                 rank_one = (gradient, inputs) if self.layer.is_swapped else (inputs, gradient)
-        return PerSample([Terms((term,), (self._samples, *shape), like, rank_one)], flags)
+        term = self.term(inputs, gradient, result.flags)
+        result.parts.append(Terms((term,), (self._samples, *shape), like, rank_one))
+        return result
 
 
 def descriptor(

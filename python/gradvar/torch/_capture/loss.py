@@ -103,11 +103,15 @@ class _Source(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """All that follows from a graph's fingerprint and the layout of its calls."""
+    """All that follows from a graph's fingerprint and the layout of its calls.
+
+    `latest` has the samples that it last gave, if they followed from sizes alone.
+    """
 
     sources: list[_Source]
     terms: list[Terms]
     compares_rows: bool
+    latest: dict[str, Any]
 
 
 class Loss:
@@ -185,7 +189,17 @@ class Loss:
             if len(self._kept) > _MOST_READINGS:
                 self._kept.clear()
             self._kept[key] = reading
-        return self._grouped(reading)
+        every = [self._rows(source) for source in reading.sources]
+        if any(each.ids is not None for each in every) or any(
+            r.rows is not None for r in self._results.values()
+        ):
+            return self._grouped(reading)
+        sizes, (earlier, samples) = (self._graph.sizes, every), reading.latest.get("", (None, None))
+        if earlier != sizes:
+            samples = self._grouped(reading)
+            if not any(node.was_read for node in self._graph.nodes.values()):
+                reading.latest[""] = sizes, samples
+        return samples  # type: ignore[no-any-return]
 
     # ---- Where the rows are
 
@@ -244,7 +258,7 @@ class Loss:
         if not sources:
             raise as_refusal(failure or NoPerSampleGradient(_NO_ROWS))
         found = [Terms(graph, each.reduction, anchors) for each in found]
-        reading = _Reading(sources, [each for each in found if each.anchors], False)
+        reading = _Reading(sources, [each for each in found if each.anchors], False, {})
         if is_open and self.settings.declare is None:
             # No call has returned an entry per row, so what sets rows against each other is loss.
             with contextlib.suppress(NoPerSampleGradient):

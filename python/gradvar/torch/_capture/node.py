@@ -1,6 +1,7 @@
 """One operation of a backward pass, as the rules see it. It may be eager or compiled."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -49,18 +50,31 @@ class Node:
 
     Attributes:
         name: of its operation in the registry.
-        shapes: of its outputs.
-        input_shapes: for each slot, or None where the input takes no gradient.
         was_read: whether anything has been asked that another node of its kind may answer otherwise.
     """
 
     is_running = was_read = False
 
     def __init__(
-        self, raw: Any, settings: Any, shapes: Sequence[Shape], input_shapes: Sequence[Shape | None]
+        self, raw: Any, settings: Any, outputs: Any, sources: Any, shape_of: Callable[[Any], Shape]
     ) -> None:
         self.raw, self._type, self._settings = raw, nodes.node_type(type(raw)), settings
-        self.name, self.shapes, self.input_shapes = self._type.operation, shapes, input_shapes
+        self.name, self._outputs, self._sources, self._shape_of = (
+            self._type.operation,
+            outputs,
+            sources,
+            shape_of,
+        )
+
+    @functools.cached_property
+    def shapes(self) -> Sequence[Shape]:
+        """Of its outputs."""
+        return [shape for shape, _ in self._outputs]
+
+    @functools.cached_property
+    def input_shapes(self) -> Sequence[Shape | None]:
+        """For each slot, or None where the input takes no gradient."""
+        return [source and self._shape_of(source) for source in self._sources]
 
     @property
     def is_custom(self) -> bool:

@@ -29,6 +29,8 @@ class Direct(NamedTuple):
     descriptor: int  # its place among the walk's values
     leaf: int
     is_flipped: bool
+    is_sole: bool  # as the parameter's use
+    has_views: bool  # between the two, on which a user could hang a hook
 
 
 @dataclass
@@ -53,6 +55,8 @@ class Stage(NamedTuple):
         additions: to the walk's tables.
         late: the vertices at which it stopped.
         refused: the leaves that a refusal has reached.
+        latest: the sizes and values with which it last held, and its answers then. Empty if those
+            came from saved tensors.
     """
 
     given: tuple[Any, ...]
@@ -63,6 +67,7 @@ class Stage(NamedTuple):
     tasks: dict[int, Task]
     late: list[int]
     refused: list[int]
+    latest: list[Any]
 
 
 class Plan:
@@ -140,6 +145,12 @@ class PlannedWalk(Walk):
 
     def _holds(self, stage: Stage, first: int) -> bool:
         values, given, types = self.values, len(self.values), stage.types
+        known = self.graph.sizes, self.samples, values[:]
+        for earlier, answers in stage.latest[:1]:
+            if earlier == known:
+                values += answers
+                self.places = dict(zip(values[::-1], range(len(values))[::-1], strict=True))
+                return True
         holds = [*map(type, values[first:])] == types[: given - first]
         for function, where, operands, place, was_particular in stage.questions:
             if not holds:
@@ -153,6 +164,8 @@ class PlannedWalk(Walk):
         if not holds:
             del values[given:]
             self.places = {value: place for value, place in self.places.items() if place < given}
+        elif not any(each.is_particular for each in stage.questions):
+            stage.latest[:] = [(known, values[given:])]
         return holds
 
     def _new_stage(self, given: Any, places: list[int], first: int, sent: list[Link]) -> Stage:
@@ -179,7 +192,7 @@ class PlannedWalk(Walk):
             if vertex in wiring.leaves and isinstance(self.states(vertex)[0], NoPerSampleGradient)
         ]
         types = [*map(type, self.values[first:])]
-        return Stage(given, places, self.questions, types, additions, tasks, late, refused)
+        return Stage(given, places, self.questions, types, additions, tasks, late, refused, [])
 
     def is_settled(self, vertex: int) -> bool:
         """Whether its sample indices are all there is to know, so that nothing need be delivered."""
@@ -230,4 +243,6 @@ class PlannedWalk(Walk):
         if descriptor == NONE:
             return None
         skipped.update(views)
-        return Direct(slot, descriptor, above, is_flipped)
+        return Direct(
+            slot, descriptor, above, is_flipped, len(wiring.consumers[above]) == 1, bool(views)
+        )

@@ -153,10 +153,10 @@ class Run:
         for direct in task.direct:
             if tensors.has_values(sent := run.grad_inputs[direct.slot]):
                 outcome = found.get(direct.slot) or self.directly(run, direct)
-                is_sole = run.has_results and len(self.wiring.consumers[direct.leaf]) == 1
+                assert sent is not None
                 sent = (
                     (sent.t() if direct.is_flipped else sent)
-                    if is_sole and sent is not None
+                    if direct.is_sole and run.has_results
                     else None
                 )
                 self.inbox_of(direct.leaf).append(Delivery(0, sent, outcome))

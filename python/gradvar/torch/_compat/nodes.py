@@ -65,16 +65,10 @@ def saved(node: Any, name: str) -> Any:
     return getattr(node, "_saved_" + name)
 
 
-def _hooked(node: Any, name: str) -> list[Any]:
-    """What stands in for those tensors of that name that a checkpoint or an offload has taken."""
-    raw = getattr(node, "_raw_saved_" + name)
-    every = raw if isinstance(raw, tuple) else (raw,)
-    return [each.data for each in every if each is not None and each.unpack_hook is not None]
-
-
 def is_packed(node: Any, name: str) -> bool:
-    """Then reading it ahead of the node's own run would run the user's code again."""
-    return name in node_type(type(node)).tensors and bool(_hooked(node, name))
+    """By a checkpoint or an offload. To read it ahead of the node would run the user's code again."""
+    raw = getattr(node, "_raw_saved_" + name) if name in node_type(type(node)).tensors else ()
+    return any(each and each.unpack_hook for each in (raw if isinstance(raw, tuple) else (raw,)))
 
 
 class _Unforgetting(dict[Any, Any]):
@@ -87,9 +81,10 @@ def keep_readable(node: Any) -> None:
     """A checkpoint forgets a recomputed tensor once it is read, and refuses a second reader. This
     makes it last as long as the node's other saved tensors."""
     for name in node_type(type(node)).tensors:
-        for holder in _hooked(node, name):
-            if isinstance(holder, checkpoint._Holder):
-                holder.handles = _Unforgetting(holder.handles)
+        raw = getattr(node, "_raw_saved_" + name)
+        for each in raw if isinstance(raw, tuple) else (raw,):
+            if each is not None and each.unpack_hook and isinstance(each.data, checkpoint._Holder):
+                each.data.handles = _Unforgetting(each.data.handles)
 
 
 class SideEffectError(RuntimeError):

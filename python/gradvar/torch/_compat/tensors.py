@@ -99,3 +99,18 @@ def twin(module: nn.Module) -> nn.Module:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def parameter_ids(model: nn.Module) -> list[Any]:
+    """It changes if named_parameters() does, and is several times as quick."""
+    modules: list[Any] = [model]
+    found: list[Any] = []
+    seen = set()
+    for module in modules:
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            found += module._parameters
+            found += map(id, module._parameters.values())
+            found += module._modules
+            modules += module._modules.values()
+    return found

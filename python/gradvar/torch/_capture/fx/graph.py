@@ -111,6 +111,7 @@ class CompiledGraph(Graph):
     def __init__(self, layout: Layout, values: Values) -> None:
         super().__init__()
         self.layout, self.wiring, self.values = layout, layout.wiring, values
+        self.sizes = values.sizes
         self.metadata, self.mixed = {}, set[int]()
 
     def shape(self, output: Output) -> Shape:

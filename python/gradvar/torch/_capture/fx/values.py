@@ -18,12 +18,12 @@ class Values:
     """Some are given. Other constants are computed from those when they are asked for."""
 
     def __init__(self, program: Program, sizes: Sizes, given: dict[Node, Any]) -> None:
-        self._program, self._sizes, self._known = program, sizes, given
+        self._program, self.sizes, self._known = program, sizes, given
         self.shape = sizes.shape
 
     def __getitem__(self, node: Node) -> Any:
         if isinstance(size := node.meta.get("val"), int | torch.SymInt):
-            return self._sizes.number(size)
+            return self.sizes.number(size)
         if node not in self._known:
             if node in self._program.gradients:  # for its shape alone
                 return self.zeros(node)
