@@ -23,6 +23,7 @@ SUITES = (
     "reductions",
     "per_sample",
     "monitor",
+    "samples",
     "launches",
     "compiled",
     "noise_scale",

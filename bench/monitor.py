@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import cProfile
 import functools
 import itertools
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from bench.monitor_hooks import Hooks
 from bench.monitor_models import CASES, Case, transformer
 from bench.monitor_peers import Step
 
-# In the order of a case's goals.
+_GOAL_MODES = "gradvar", "gradvar, variances read", "gradvar, fused", "gradvar, fused, read"
 MODES: dict[str, dict[str, bool]] = {
     "gradvar": {},
     "gradvar, variances": {"variance": True},
@@ -88,16 +90,22 @@ def _measure(run: Run, name: str) -> None:
     case = case_for(run, name)
     steps = {"plain step": peers.plain(case), "gradvar, skipped step": monitored(case, every=10**9)}
     steps |= {mode: monitored(case, **options) for mode, options in MODES.items()}
+    has_peers = bool(case.goals) and case.peers
     if case.goals:
         steps["gradvar, variances read"] = monitored(case, reads=True, variance=True)
         steps["gradvar, fused, read"] = monitored(case, reads=True, variance=True, fused=True)
+    if has_peers:
         steps |= {"hooks": _hooked(case, False), "hooks, variances": _hooked(case, True)}
         steps["Opacus, ghost clipping"] = peers.ghost_clipping(case)
     error = functools.partial(relative_error, exact=case.exact_norms())
     rounds = 8 if case.autocast or not case.goals else 20
     seconds = run.compare(f"a step of {name}", in_turn(case, steps), error, rounds, one_pool=True)
-    for mode, goal in zip(MODES, () if run.on_gpu else case.goals, strict=False):
+    for mode, goal in zip(_GOAL_MODES, () if run.on_gpu else case.goals, strict=False):
         run.goal(name, mode, seconds[mode] / seconds["plain step"], "steps", most=goal)
+    if name in ("GPT-2", "Llama"):
+        _norm_layers(run, name, case)
+    if name.startswith("GPT-2") and not run.quick:
+        run.note(name, "calls of gradvar's Python", _python_calls(steps["gradvar"], case), "a step")
     if name in ("MLP", "LeNet"):
         # Apart, because their gigabytes of temporary arrays disturb the allocator for the others.
         libraries = {
@@ -107,8 +115,27 @@ def _measure(run: Run, name: str) -> None:
             "BackPACK, variances": peers.backpack(case),
         }
         run.compare(f"other libraries on {name}", in_turn(case, libraries), error)
-    if case.goals and not run.on_gpu and not run.quick:
+    if has_peers and not run.on_gpu and not run.quick:
         _memory(run, name, sum(p.nbytes for p in case.model.parameters()) / 1e6)
+
+
+def _norm_layers(run: Run, name: str, case: Case) -> None:
+    steps = {
+        "plain step": peers.plain(case),
+        "gradvar": monitored(case, parameters=lambda name: ".ln_" in name or "norm" in name),
+    }
+    title = f"the norm layers of {name}"
+    seconds = run.compare(title, in_turn(case, steps), None, 30, one_pool=True)
+    run.goal(title, "gradvar", seconds["gradvar"] / seconds["plain step"], "steps", most=1.04)
+
+
+def _python_calls(step: Step, case: Case) -> int:
+    """Of functions that gradvar defines, with a generator counted each time that it resumes."""
+    with cProfile.Profile() as profile:
+        step(*case.batches[0])
+    package = str(Path(gradvar.__file__).parent)
+    own = (each for each in profile.getstats() if not isinstance(each.code, str))
+    return sum(each.callcount for each in own if each.code.co_filename.startswith(package))
 
 
 def _memory(run: Run, name: str, weights: float) -> None:

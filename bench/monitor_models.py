@@ -17,12 +17,16 @@ Batch = tuple[Any, Any]  # inputs and targets
 
 
 class Case(NamedTuple):
-    """`goals` are in plain steps: the SNR alone and with variances, and then both with fusing."""
+    """`goals` are in plain steps: the SNR alone and with variances read, and then both with fusing.
+
+    A case without `peers` is only set against its plain step.
+    """
 
     model: nn.Module
     batches: list[Batch]
     goals: tuple[float, ...] = ()
     autocast: bool = False
+    peers: bool = True
 
     def loss(self, model: Any, inputs: Any, targets: Any) -> Any:
         is_narrow = self.autocast and next(model.parameters()).dtype != torch.float64
@@ -117,6 +121,12 @@ def _gpt2(head: str = "CausalLM") -> nn.Module:
     return _Library("GPT2", head, **_LAYERS, n_positions=256)
 
 
+def _narrow_gpt2() -> nn.Module:
+    """Its arithmetic costs next to nothing, as a larger model's does to the host of a GPU."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2}
+    return _Library("GPT2", "CausalLM", **_TEXT, **sizes, n_positions=64)
+
+
 def _llama() -> nn.Module:
     return _Library("Llama", "CausalLM", **_LAYERS, intermediate_size=688)
 
@@ -137,6 +147,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "LeNet": _lenet,
     "GPT-2": lambda: Case(_gpt2(), _text(8, 128), (1.15, 1.35, 1.08, 1.2)),
     "Llama": lambda: Case(_llama(), _text(8, 128), (1.15, 1.35, 1.08, 1.2)),
+    "GPT-2, host only": lambda: Case(_narrow_gpt2(), _text(4, 8), (1.5,), peers=False),
     "GPT-2, new lengths": lambda: Case(
         _gpt2(), _text(8, *range(113, 144), 128), (1.2, 1.4, 1.12, 1.25)
     ),
@@ -149,7 +160,7 @@ CASES: dict[str, Callable[[], Case]] = {
     ),
     "mixture of experts": lambda: Case(_mixtral(), _text(16, 63, 65, 64)),
     "weight norm": lambda: Case(
-        _stack(parametrizations.weight_norm), _text(16, 64, classes=_WIDTH)
+        _stack(parametrizations.weight_norm), _text(16, 64, classes=_WIDTH), (1.8,), peers=False
     ),
     "merged LoRA": lambda: Case(_stack(_merged), _text(16, 64, classes=_WIDTH)),
 }

@@ -55,7 +55,11 @@ def _steps(run: Run, name: str) -> None:
         "gradvar, Adam's": _training(case, 1, {"optimizer": True}),
         "gradvar, Adam's, fused": _training(case, 1, {"optimizer": True, "fused": True}),
     }
-    run.compare(f"one pass of {name}", in_turn(case, steps), None, rounds=20, one_pool=True)
+    title = f"one pass of {name}"
+    seconds = run.compare(title, in_turn(case, steps), None, rounds=20, one_pool=True)
+    if name in ("GPT-2", "Llama"):
+        ratio = seconds["gradvar, Adam's"] / seconds["plain step"]
+        run.goal(title, "gradvar, Adam's", ratio, "steps", most=1.3)
 
 
 def _norms(gradients: Any) -> Any:

@@ -22,7 +22,7 @@ struct OwnGrams {
   Totals* totals;  // [sample][part]
 };
 
-constexpr i64 kMostOwnDepth = 192, kGramBytes = 2048;  // of a position's features at a time
+constexpr i64 kMostOwnDepth = 256, kGramBytes = 2048;  // of a position's features at a time
 constexpr i64 kOwnGramEntries = kMostOwnDepth * (kMostOwnDepth / 2 + product::kSlack);
 constexpr i64 kOwnGramScratch = product::kAheadScratch + 2 * kOwnGramEntries +
                                 (kMostOwnDepth + product::kSlack) * (kGramBytes / 4 + 16);

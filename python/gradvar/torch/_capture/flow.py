@@ -226,10 +226,15 @@ def from_shared(
         inherited.add(PerSample([], each.flags, each.looped))
     shared = {output: each for output, each in shared.items() if each.parts}
     before = [part for each in shared.values() for part in each.parts]
-    for each in shared.values() if operation.pushes_formed else ():  # once for all the slots
-        each.parts = [Factors.of_stack(each.stack())]
     found = {slot: PerSample() for slot in slots}
-    if by_node := [slot for slot in slots if not _push(operation, run, shared, slot, found[slot])]:
+    stacks = (
+        operation.push_all(run.node, shared[0]) if operation.push_all and [*shared] == [0] else {}
+    )
+    if stacks:
+        found = {slot: PerSample([Factors.of_stack(stacks[slot])]) for slot in slots}
+    elif by_node := [
+        slot for slot in slots if not _push(operation, run, shared, slot, found[slot])
+    ]:
         found |= loop.by_stack(
             run, {output: each.stack() for output, each in shared.items()}, by_node
         )

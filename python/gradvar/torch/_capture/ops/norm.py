@@ -10,7 +10,7 @@ from gradvar.torch._capture import layers
 from gradvar.torch._capture.node import Edge, Node
 from gradvar.torch._capture.ops import moves
 from gradvar.torch._capture.ops.registry import register
-from gradvar.torch._capture.parts import Factors, Part, wide_type
+from gradvar.torch._capture.parts import PerSample
 from gradvar.torch._capture.sample_index import SampleIndex
 from gradvar.torch._compat.nodes import CUSTOM
 
@@ -96,19 +96,17 @@ _batch_norm("BatchNormNoUpdate", "NativeBatchNormLegitNoTraining", pools=lambda 
 register(CUSTOM + "SyncBatchNorm", pools_batch=lambda node: True)  # it exists only in training
 
 
-def _weight_norm(edge: Edge, part: Part) -> Part | None:
+def _weight_norm(node: Node, shared: PerSample) -> dict[int, Tensor]:
     """For w = g v / |v|, with v in slot 0 and g in slot 1, and a norm for each row."""
-    if edge.output or edge.node.setting("dim"):
-        return None
-    stack = part.stack()
-    rows = stack.reshape(*stack.shape[:2], -1)
-    v, g, norms = (edge.node.saved(n).detach().to(wide_type(rows)) for n in ("v", "g", "result1"))
-    direction = (v / norms).reshape(rows.shape[1:])
-    along = torch.einsum("nri,ri->nr", rows.to(v.dtype), direction)
-    if edge.slot:
-        return Factors.of_stack(along.reshape(len(rows), *edge.input_shape))
-    across = torch.addcmul(rows, along[..., None], direction, value=-1)
-    return Factors.of_stack(across.mul_((g / norms).reshape(-1, 1)).view(stack.shape))
+    if node.setting("dim"):
+        return {}
+    stack: Tensor = shared.built().materialize()  # a new array, which is changed in place
+    rows = stack.view(*stack.shape[:2], -1)
+    v, g, norms = (node.saved(name).detach().to(stack) for name in ("v", "g", "result1"))
+    direction, gain = (v / norms).reshape(rows.shape[1:]), (g / norms).reshape(-1, 1)
+    along = torch.bmm(direction[:, None], rows.permute(1, 2, 0))[:, 0].T
+    rows.addcmul_(along[..., None], direction, value=-1).mul_(gain)
+    return {0: stack, 1: along.reshape(len(rows), *g.shape)}
 
 
-register("WeightNormInterface", push=_weight_norm, pushes_formed=True, reads_data=False)
+register("WeightNormInterface", push_all=_weight_norm, reads_data=False)

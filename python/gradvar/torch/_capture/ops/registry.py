@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from gradvar.torch._capture.factors import Use
 from gradvar.torch._capture.layers import Layer
 from gradvar.torch._capture.node import Edge, Node, NodeRun
@@ -28,12 +30,12 @@ class Operation:
         all_factors: the same for several inputs at once. It runs before the node does.
         push: from a part of an output's per-sample gradients to the input's, in a function that
             all samples share.
+        push_all: the same for all parts and all inputs at once. It gives formed gradients.
         flips: for one that keeps its input's entries: False if in their order, True if as the
             transposed matrix, and None if in some other way.
         reduction: "mean" or "sum", if it is one of those over its input's entries.
         factor: the constant by which it multiplies that input, and whether that is a divisor.
         pools_batch: whether it works with statistics of the batch.
-        pushes_formed: `push` needs the gradients themselves, and not their factors.
         rearranges: each entry of its outputs is an entry of an input.
         selects: it picks entries by an index or a mask.
         is_pointwise: each entry of the output needs just that entry of the broadcast inputs.
@@ -52,11 +54,11 @@ class Operation:
         Callable[[NodeRun, dict[int, SampleIndex], int, Sequence[int]], dict[int, PerSample]] | None
     ) = None
     push: Callable[[Edge, Part], Part | None] | None = None
+    push_all: Callable[[Node, PerSample], dict[int, Tensor]] | None = None
     flips: Callable[[Edge], bool | None] | None = None
     reduction: Callable[[Node], str | None] | None = None
     factor: Callable[[Edge], tuple[Any, bool] | None] | None = None
     pools_batch: Callable[[Node], bool] | None = None
-    pushes_formed: bool = False
     rearranges: bool = False
     selects: bool = False
     is_pointwise: bool = False
