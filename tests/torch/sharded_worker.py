@@ -85,7 +85,9 @@ def check(report, model, expected, own, variance, tolerance):
         moments[name] = [each.full_tensor() for each in pair]
     norms = gradvar.squared_norms(expected)
     norms[own] = report.squared_norms
-    parameters = {n: ParameterReport(lambda p=p: p.snr, moments[n]) for n, p in report.parameters.items()}
+    parameters = {
+        n: ParameterReport(lambda p=p: p.snr, moments[n]) for n, p in report.parameters.items()
+    }
     assert_report(Report(report.snr, norms, parameters), expected, variance, tolerance)
 
 

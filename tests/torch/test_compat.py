@@ -136,7 +136,7 @@ def test_an_untested_version_that_passes_the_self_check_works():
 def test_one_that_fails_it_is_refused(hide, name):
     hide(name)
     model, inputs = mlp(), torch.randn(6, 5)
-    with Monitor(model) as monitor, pytest.raises(RuntimeError, match="self-check fails.*upgrade"):
+    with Monitor(model) as monitor, pytest.raises(RuntimeError, match=r"self-check fails.*upgrade"):
         train_step(model, monitor, inputs)
     with pytest.raises(RuntimeError, match="self-check fails"):
         gradvar.torch.per_sample_gradients(model, lambda y, _: squared_error(y), inputs, None)

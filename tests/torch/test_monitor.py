@@ -242,9 +242,9 @@ def test_classes_are_never_counted_as_samples():
         assert_report(train_step(model, monitor, inputs), looped(model, inputs, axis=1), False)
     with Monitor(model) as monitor:
         assert_report(train_step(model, monitor, others), looped(model, others, axis=1), False)
-    with Monitor(model, batch_axis=0) as monitor:
-        with pytest.raises(RuntimeError, match=r"an entry per sample.*samples="):
-            train_step(model, monitor, others)
+    refusal = pytest.raises(RuntimeError, match=r"an entry per sample.*samples=")
+    with Monitor(model, batch_axis=0) as monitor, refusal:
+        train_step(model, monitor, others)
 
 
 def test_what_comes_before_the_model_is_not_its_concern():

@@ -83,10 +83,11 @@ def test_no_steps_no_signal_and_no_noise():
 )
 def test_printing(snr, advice):
     monitor, _ = monitored(gradients(snr, 100, 30))
-    first, second, third = (line.split() for line in str(monitor).splitlines())
+    first, second, third, samples = (line.split() for line in str(monitor).splitlines())
     shown = float(first[2]), float(second[2]), float(second[4])
     assert shown == pytest.approx((monitor.noise_scale, *monitor.noise_scale_interval()), rel=5e-3)
     assert third[2] == f"{COUNT},"
+    assert samples == ["samples", "rows"]
     assert advice in str(monitor)
     assert "heavy" not in str(monitor)
 

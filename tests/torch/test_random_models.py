@@ -1,4 +1,4 @@
-"""Seeded random models in which every axis has one size, so that no axis can be told by its size."""
+"""Seeded random models in which every axis has one size, so that none can be told by its size."""
 
 import copy
 import random

@@ -25,7 +25,7 @@ def column(*values):
 
 
 def check(model, losses, *arguments, words="rows", loss=None, **options):
-    """`losses(model, *arguments)` has each sample's own. `loss` is their mean, written otherwise."""
+    """`losses` gives each sample's own. `loss` is their mean as users write it."""
     whole = Model(lambda s, *given: losses(s.net, *given), net=model)
     expected = {name[4:]: g for name, g in by_loss(whole, arguments, lambda each: each).items()}
     with Monitor(model, variance=True, **options) as monitor:

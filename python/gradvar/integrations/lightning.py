@@ -74,11 +74,11 @@ class MonitorCallback(Measuring, Callback):
                     hook = _Hook(functools.partial(self._note, name))
                     self._run.enter_context(module.register_forward_hook(hook, with_kwargs=True))
 
-    def _note(self, name: str, *call: Any) -> None:
+    def _note(self, name: str, arguments: Any, keywords: Any, result: Any) -> None:
         if self._open_step is not None and self._is_measured and torch.is_grad_enabled():
             inner = f"{name}." if name else ""  # which have returned before it
             self._calls = [each for each in self._calls if not each[0].startswith(inner)]
-            self._calls.append((name, *call))
+            self._calls.append((name, arguments, keywords, result))
 
     def _stop(self) -> None:
         self._end_batch()

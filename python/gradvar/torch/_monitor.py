@@ -13,15 +13,16 @@ from torch import Tensor, nn
 
 from gradvar._core import one_of, whole_number
 from gradvar.torch._capture import Calls, as_refusal, tensors_in, watch_forward
-from gradvar.torch._collectives import all_reduce
 from gradvar.torch._compat import compiler, engine, uncompiled
 from gradvar.torch._functional import this_thread, unwrapped, version_objection
 from gradvar.torch._messages import Refusal, warn_of_loops
 from gradvar.torch._optimizer import Scales, checked_optimizer
 from gradvar.torch._parallel import is_distributed, objection_to, require_same_shapes
+from gradvar.torch._pass import Options, Setup
 from gradvar.torch._report import Report
 from gradvar.torch._selection import Selection
-from gradvar.torch._step import Options, Step, Totals
+from gradvar.torch._step import Step
+from gradvar.torch._summary import report_of
 from gradvar.torch._window import Window
 
 STATE_VERSION = 2
@@ -29,10 +30,10 @@ _COMPILED_AUTOGRAD = (
     "compiled autograd cannot run the hooks that follow the samples; set "
     "torch._dynamo.config.compiled_autograd = False"
 )
-_UNEVEN_SHARDS = (
-    "the ranks divide their losses in different ways, and their gradients have gone to the shards "
-    "together; make each pass's loss its own mean, over the same number of passes"
-)
+
+
+def _is_users_pass() -> bool:
+    return not this_thread.is_own and not engine.is_transformed()
 
 
 class _Hook:
@@ -125,11 +126,8 @@ class Monitor:
             )
         self._selection = Selection(model, parameters, self._on_gradient, self._on_unit)
         self._options = Options(reduction, bool(variance), bool(fused), by_batches, scaler)
-        self._model, self._calls, self._distributed = (
-            unwrapped(model),
-            Calls(axis, samples),
-            distributed,
-        )
+        self._model, self._distributed = unwrapped(model), distributed
+        self._calls = Calls(axis, samples)
         self._closed = self._ranks_agree = False
         self._steps = self._pauses = self.overflowed = 0
         self._window, self._words = Window(), ""
@@ -149,20 +147,16 @@ class Monitor:
         engine.listen(self._listener, is_measured)
         self._selection.unwatch(but_latest=is_measured)
         if is_measured:
-            scales = self._optimizer and Scales(self._optimizer, self._power, self._selection)
-            self._step = Step(self._options, self._selection, self._calls, scales, self._proved)
+            optimizer, selection = self._optimizer, self._selection
+            scales = None if optimizer is None else Scales(optimizer, self._power, selection)
+            self._step = Step(Setup(self._options, selection, self._calls, scales, self._proved))
 
     def _after_forward(self, arguments: Any, keywords: Any, result: Any) -> None:
-        if (
-            self._step
-            and torch.is_grad_enabled()
-            and not this_thread.is_own
-            and not engine.is_transformed()
-        ):
+        if self._step and torch.is_grad_enabled() and _is_users_pass():
             self._calls.note(self._model, arguments, keywords, result, bool(self._pauses))
 
     def _before_backward(self, request: engine.Request, around: ExitStack) -> None:
-        if (step := self._step) is None or this_thread.is_own or engine.is_transformed():
+        if (step := self._step) is None or not _is_users_pass():
             return
         if running := step.running:  # a reentrant checkpoint's, say
             return step.join(running, request, around)
@@ -237,25 +231,17 @@ class Monitor:
         if group is not None and not self._ranks_agree:
             require_same_shapes(parameters, group)
             self._ranks_agree = True
-        usual = "batch" if self._options.by_batches or statistics.has_whole_batches else "factors"
-        self.routes = {
-            name: "loop"
-            if name in statistics.loops
-            else "fused"
-            if name in statistics.fused
-            else usual
-            for name in parameters
-            if name not in statistics.refused
-        }
+        by_batches = self._options.by_batches
+        usual = "batch" if by_batches or statistics.has_whole_batches else "factors"
+        routes = dict.fromkeys(statistics.fused, "fused") | dict.fromkeys(statistics.loops, "loop")
+        self.routes = {n: routes.get(n, usual) for n in parameters if n not in statistics.refused}
         with torch.no_grad():
-            factor = _common_factor(totals, loss_scale and float(loss_scale), group, bool(layouts))
-            report = statistics.report(
-                totals.loss_scale, group, factor, layouts, self._options.by_batches
-            )
+            factor = totals.common_factor(loss_scale and float(loss_scale), group, bool(layouts))
+            report = report_of(statistics, factor, totals.loss_scale, group, layouts, by_batches)
         if report is None:
             self.overflowed += not statistics.is_early
             return None
-        self._proved |= step.proving
+        self._proved |= totals.proved
         self._words = totals.words or self._words
         self._window.add(report.snr, self._decay)
         loops = {n: op for n, op in statistics.loops.items() if n not in self._told_of_loops}
@@ -327,27 +313,3 @@ class _Listener:
         if monitor._pauses or monitor._options.by_batches or engine.is_transformed():
             return None
         return watch_forward(arguments, monitor._selection.is_chosen, around)
-
-
-def _common_factor(totals: Totals, loss_scale: float | None, group: Any, is_sharded: bool) -> float:
-    """What all ranks' gradients still lack. If that differs between them, each takes its own now."""
-    statistics, own = totals.statistics, totals.weights.final(loss_scale)
-    rows = [[statistics.samples, *own]]
-    if group is not None:
-        # A rank without samples has seen no scaler, so that goes into the factor.
-        own = own[0] / float(totals.loss_scale), own[1] / float(totals.loss_scale)
-        totals.loss_scale = 1.0
-        device = next(iter(statistics.parameters.values())).device
-        table = torch.zeros(dist.get_world_size(group), 3, dtype=torch.float64)
-        table[dist.get_rank(group)] = table.new_tensor([statistics.samples, *own])
-        table = table.to(device)
-        all_reduce(table, group)
-        rows = table.tolist()
-    mean = sum(samples for samples, _, _ in rows) / len(rows)
-    factors = [fixed + each * mean for samples, fixed, each in rows if samples] or [1.0]
-    if math.isclose(min(factors), max(factors), rel_tol=1e-9):
-        return factors[0]
-    if is_sharded:
-        raise Refusal(dict.fromkeys(statistics.parameters, _UNEVEN_SHARDS))
-    statistics.scale(own[0] + own[1] * mean or 1)
-    return 1.0

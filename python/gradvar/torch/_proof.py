@@ -5,8 +5,8 @@ from torch import Tensor
 
 from gradvar.torch._capture import PerSample
 
-# Of a parameter's own size, past the rounding of bfloat16; and of the model's, for a parameter whose
-# gradient is nothing but rounding.
+# Of a parameter's own size, past the rounding of bfloat16; and of the model's, for a parameter
+# whose gradient is nothing but rounding.
 _OWN, _WHOLE = 3e-2, 1e-3
 
 

@@ -86,7 +86,7 @@ class Selection:
 
     def holder(self, name: str) -> Tensor:
         """The tensor whose .grad the optimizer reads."""
-        return self.layouts[name].sharded if name in self.layouts else self.latest[name]  # type: ignore[no-any-return]
+        return self.layouts[name].sharded if name in self.layouts else self.latest[name]
 
     def unwatch(self, but_latest: bool = False) -> None:
         staying = {

@@ -1,4 +1,4 @@
-"""On a PyTorch that gradvar has not been tested with: a small model, against a loop over samples."""
+"""For a PyTorch that gradvar has not been tested with: a small model against a loop."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -21,19 +21,19 @@ _SHAPES = {
 
 
 def _losses(weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
-    """It has each family of operations, and no two axes that differ in size."""
+    """It has each family of operations. Its axes are equally long, so sizes prove nothing."""
     table, kernel, dense, gain, bias, head = weights.values()
     x = functional.conv1d(
         functional.embedding(tokens, table, padding_idx=0), kernel, bias, padding=1
     )
     x = functional.layer_norm(functional.group_norm(x, 2, gain), (4,), gain, bias).transpose(0, 1)
     x = torch.addmm(bias, x.flatten(0, 1), dense.t(), alpha=2).view(4, -1, 4).permute(1, 0, 2)
-    x = functional.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=True)[:, 0]
-    x = torch.cat((x * gain).add(bias, alpha=3).split(2, dim=2)[::-1], dim=2)
+    x = x[:, None]
+    x = functional.scaled_dot_product_attention(x, x, x, is_causal=True)[:, 0]
+    x = torch.cat(torch.split((x * gain).add(bias, alpha=3), 2, dim=2)[::-1], dim=2)
     order = torch.arange(len(x), device=x.device).flip(0)
-    return functional.cross_entropy((x[order] @ head.t())[order].mT, tokens, reduction="none").sum(
-        1
-    )
+    logits = (x[order] @ head.t())[order]
+    return functional.cross_entropy(logits.mT, tokens, reduction="none").sum(1)
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def objection(gradients_of: Callable[[Tensor, dict[str, Tensor]], Mapping[str, A
                 raise ValueError(f"the gradients of its {name} are wrong")
     except Exception as error:
         return (
-            f"gradvar has not been tested with PyTorch {torch.__version__}, and its self-check fails "
-            f"there ({error}); upgrade gradvar, or use PyTorch {' or '.join(TESTED_VERSIONS)}"
+            f"gradvar has not been tested with PyTorch {torch.__version__}, and its self-check "
+            f"fails there ({error}); upgrade gradvar, or use PyTorch {' or '.join(TESTED_VERSIONS)}"
         )
     return None

@@ -1,9 +1,5 @@
 """One step's running totals, over its backward passes and ranks. They stay on the device."""
 
-import functools
-import itertools
-import math
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,11 +9,9 @@ import torch
 from torch import Tensor
 
 from gradvar._backend import Array, _native, describe
-from gradvar._core import SignalToNoise, snr_from_totals
 from gradvar.torch._capture import MOST_AXES, NoPerSampleGradient, PerSample, Terms
 from gradvar.torch._collectives import all_reduce
 from gradvar.torch._measure import (
-    Summed,
     add_norms,
     can_wait,
     is_coarse,
@@ -28,33 +22,12 @@ from gradvar.torch._measure import (
     totals_of,
     with_scale,
 )
-from gradvar.torch._messages import BY_BATCHES, UNSEEN, Refusal
 from gradvar.torch._parallel import Layout
-from gradvar.torch._report import ParameterReport, Report, Unfinished
 from gradvar.torch._running import Running
 from gradvar.torch._small import Small, is_small
 
 # Rounding to 16 bits averages out over many entries, but not over few.
 _FEW_ENTRIES = 4096
-_LARGEST_SNR_WITHOUT_VARIANCES = 1e4
-# With variances, the noise is a difference of totals only where those are within this factor of it.
-_MOST_CANCELLATION = 4
-# (sum of |g|^2)^2 / sum of |g|^4 counts the samples that carry the norms: a third or more of
-# Gaussian ones.
-_LEAST_CARRYING_SHARE, _ENOUGH_CARRIERS = 0.2, 1000
-
-_TOO_FEW_SAMPLES = (
-    "an SNR needs at least 2 samples, and this step had {}; call step() after backward(), with a "
-    "larger or an accumulated batch, or with samples= if a row holds several"
-)
-_TOO_FEW_BATCHES = (
-    'unit="batch" needs at least 2 backward passes per step, over all ranks, and this step had {}; '
-    "split the batch, and call backward() on each part"
-)
-_COUPLED = (
-    "each term of the loss draws on the whole batch, as in a contrastive loss, so only whole batches "
-    "can be measured, and that takes two; split the batch, and call backward() on each part"
-)
 _PASSED_TWICE = (
     "two backward passes went through one call of the model, so each holds only a part of a "
     "sample's gradient; add the losses up, and call backward() once"
@@ -102,16 +75,17 @@ class Statistics:
         refused: the reason, for each parameter that has no per-sample gradients.
         fused: those whose gradient has come from the fused product.
         loops: the operation that ran once per sample, for each parameter that needed one.
+        running: each parameter's totals.
         is_early: whether a gradient came before the optimizer had a second moment for it.
     """
 
     def __init__(self, variance: bool) -> None:
-        self._variance, self.is_early = variance, False
+        self.variance, self.is_early = variance, False
         self.parameters: dict[str, Tensor] = {}
         self.refused: dict[str, NoPerSampleGradient] = {}
         self.fused: set[str] = set()
         self.loops: dict[str, str] = {}
-        self._running: dict[str, Running] = defaultdict(Running)
+        self.running: dict[str, Running] = defaultdict(Running)
         self._shards: dict[str, Running] = defaultdict(Running)  # of all ranks' samples
         self._tables: dict[int, _Table] = {}
         self._small: Small | None = None
@@ -125,15 +99,14 @@ class Statistics:
         if batch.number not in self._tables:
             self.parameters |= batch.parameters
             rows = {name: row for row, name in enumerate(batch.parameters)}
-            device = next(iter(self.parameters.values())).device
             columns = 1 if batch.is_whole else batch.samples
-            norms = torch.zeros(len(rows), columns + 1, dtype=torch.float64, device=device)
+            norms = torch.zeros(len(rows), columns + 1, dtype=torch.float64, device=self.device)
             self._tables[batch.number] = _Table(batch, rows, norms, describe(norms, "a parameter"))
         return self._tables[batch.number]
 
     def flag(self, flags: Mapping[str, Tensor]) -> None:
         for name, flag in flags.items():
-            self._running[name].flags.append(flag)
+            self.running[name].flags.append(flag)
 
     def add(
         self,
@@ -145,13 +118,12 @@ class Statistics:
         scale: Tensor | None,
     ) -> None:
         """Once per parameter. `arrived` is the sum over samples, and both lack the last two."""
-        running = self._running[name]
+        running = self.running[name]
         running.flags += gradients.flags
         if not gradients.parts:
             return
-        table, only = self.include(batch), gradients.parts[0]
-        if len(gradients.parts) > 1 or not isinstance(only, Terms):
-            only = None
+        table, (part, *others) = self.include(batch), gradients.parts
+        only = part if isinstance(part, Terms) and not others else None
         like = only.like if only else arrived
         table.require_device(arrived)
         table.require_device(like)
@@ -176,7 +148,7 @@ class Statistics:
         if self._small is None:
             table = self.include(batch)
             self._small = Small(
-                batch.parameters, table.array, table.rows, factor, self._running, self._variance
+                batch.parameters, table.array, table.rows, factor, self.running, self.variance
             )
         return self._small
 
@@ -191,20 +163,20 @@ class Statistics:
         norms: _native.Tensor,
     ) -> None:
         blocks = gradients.blocks() if scale is None else with_scale(gradients.blocks(), scale)
-        running, first = self._running[name], blocks[0][1]
-        is_put_off = self._variance and built is not None and scale is None and can_wait(built)
+        running, first = self.running[name], blocks[0][1]
+        is_put_off = self.variance and built is not None and scale is None and can_wait(built)
         if built and built.statistics:
             running.moments = built.statistics.moments
             self._copies.append((built.statistics.norms.part(0, (len(first), 1)), norms, True))
             self.fused.add(name)
-        elif self._variance and not is_put_off:
+        elif self.variance and not is_put_off:
             running.moments = moments_of(blocks, factor, arrived, norms)
         else:
             add_norms(blocks, factor, norms)
 
         is_few = arrived.numel() <= _FEW_ENTRIES
-        is_blurred = (self._variance or is_few) and is_coarse(first, arrived)
-        if is_blurred and not self._variance:
+        is_blurred = (self.variance or is_few) and is_coarse(first, arrived)
+        if is_blurred and not self.variance:
             arrived = gradients.built().sum()
         if scale is not None:
             arrived = arrived.to_dense() * scale
@@ -215,7 +187,7 @@ class Statistics:
         # Last, because asking for the address of a tensor that has been `kept` would copy it.
         if built and is_put_off:
             running.put_off = moments_later(built, factor, arrived)
-        elif not self._variance:
+        elif not self.variance:
             running.total = kept(arrived)
 
     def catch_up(self) -> None:
@@ -235,8 +207,8 @@ class Statistics:
             rows = [table.rows[name] for name in gradients]
             table.norms[rows, 0] = torch.stack(norms) * (factor**2 / count)
         for name, (total, _) in gradients.items():
-            self._running[name] = running = Running(count, total, factor)
-            if self._variance:
+            self.running[name] = running = Running(count, total, factor)
+            if self.variance:
                 running.moments = total.new_zeros(
                     (2, *total.shape), dtype=torch.float64, layout=torch.strided
                 )
@@ -258,16 +230,20 @@ class Statistics:
                 self.refused |= dict.fromkeys(twice, NoPerSampleGradient(_PASSED_TWICE))
                 own.norms += table.norms if is_alike else 0
                 own.filled |= table.filled
-        for name, running in later._running.items():
-            if (own_running := self._running.setdefault(name, running)) is not running:
+        for name, running in later.running.items():
+            if (own_running := self.running.setdefault(name, running)) is not running:
                 own_running.merge(running)
 
-    def _norms(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    def norms(self) -> tuple[Tensor, Tensor]:
         """The norms, [parameter][sample], and each parameter's last column over all the batches.
 
         A parameter may have been frozen during some passes.
         """
-        names, tables = list(self.parameters), []
+        names, device, tables = list(self.parameters), self.device, []
         for each in self._tables.values():
             table = each.norms.to(device)
             if list(each.rows) != names:
@@ -294,39 +270,43 @@ class Statistics:
             all_reduce(counts, group)
         for (name, layout), count in zip(layouts.items(), counts.tolist(), strict=True):
             if count:
-                self._shards[name].merge(held.pop(name).scattered(layout, self._variance, count))
+                self._shards[name].merge(held.pop(name).scattered(layout, self.variance, count))
 
     def _take(self, name: str) -> Running:
-        taken = self._running[name]
-        self._running[name], taken.flags = Running(flags=taken.flags), []
+        taken = self.running[name]
+        self.running[name], taken.flags = Running(flags=taken.flags), []
         return taken
 
-    def _totals_of_shards(self, layouts: Mapping[str, Layout], count: int, group: Any) -> Tensor:
-        """As `_totals`. From here on the shards stand for the wholes."""
+    def totals_of_shards(self, layouts: Mapping[str, Layout], count: int, group: Any) -> Tensor:
+        """As `totals`. From here on the shards stand for the wholes."""
         self.scatter(layouts)
         arrays, copies = [], []
         for name, layout in layouts.items():
-            shard = self._running[name] = self._shards[name]
-            arrays += shard.summed(layout.local, self._variance, count, max(count, 1), None)
-            copies += [layout.copies] * (1 + self._variance)
+            shard = self.running[name] = self._shards[name]
+            arrays += shard.summed(layout.local, self.variance, count, max(count, 1), None)
+            copies += [layout.copies] * (1 + self.variance)
         totals = totals_of(arrays, layout.whole.device)
         totals /= totals.new_tensor(copies)
         if group is not None:
             all_reduce(totals, group)
         return totals
 
-    def _totals(self, names: list[str], samples: int, count: Any, group: Any) -> Tensor:
+    def totals(self, names: list[str], count: Any, group: Any) -> Tensor:
         """Those of `Running.summed`, for each in turn."""
-        arrays = []
+        arrays, samples = [], self.samples
         for name in names:
             like = self.parameters[name]
-            arrays += self._running[name].summed(like, self._variance, samples, count, group)
-        return totals_of(arrays, next(iter(self.parameters.values())).device)
+            arrays += self.running[name].summed(like, self.variance, samples, count, group)
+        return totals_of(arrays, self.device)
 
-    def _needs_totals(self, name: str, samples: int) -> bool:
-        """Whether the table is not enough."""
-        running = self._running[name]
-        return not running.is_in_table or (self._variance and running.count != samples)
+    def not_in_table(self, names: list[str]) -> list[str]:
+        """Those for which the last column of the norms is not enough, and `totals` are needed."""
+        samples, running = self.samples, self.running
+        return [
+            name
+            for name in names
+            if not running[name].is_in_table or (self.variance and running[name].count != samples)
+        ]
 
     @property
     def samples(self) -> int:
@@ -340,106 +320,5 @@ class Statistics:
         """Multiplies the gradients that this rank holds."""
         for table in self._tables.values():
             table.norms *= factor**2
-        for running in self._running.values():
+        for running in self.running.values():
             running.scale(factor)
-
-    def report(
-        self,
-        scale: Tensor | float,
-        group: Any,
-        factor: float,
-        layouts: Mapping[str, Layout],
-        by_batches: bool,
-    ) -> Report | None:
-        """None if it is early on any rank, or a gradient is not finite. The gradients still lack
-        `factor`, and have a scaler's `scale` too many."""
-        names, refused = list(self.parameters), self.refused
-        device, size = self.parameters[names[0]].device, len(names)
-        norms, squared_sums = self._norms(device)
-        samples, whole_norms = self.samples, norms.sum(dim=0)
-        # All is filled on the device: a copy to it would wait.
-        counts = torch.zeros(3 + size, dtype=torch.float64, device=device)
-        own_counts = [samples, norms.shape[1], int(self.is_early)]
-        for row, name in enumerate(names, 3):
-            if name in refused or self._running[name].flags:
-                flags = (flag.to(device) for flag in self._running[name].flags)
-                counts[row] = name in refused or functools.reduce(torch.logical_or, flags)
-        rows = [Summed(norms, is_linear=True), Summed(norms), Summed.whole(whole_norms)]
-        shared = [counts, totals_of(rows, device)]
-        if group is not None:
-            counts[0], counts[1], counts[2] = own_counts
-            shared = [torch.cat(shared)]
-            all_reduce(shared[0], group)
-        overall = shared[0][0] if group is not None else max(samples, 1)
-        wholes = (name for name in names if name not in layouts)
-        totalled = [n for n in wholes if group is not None or self._needs_totals(n, samples)]
-        rest = [self._totals(totalled, samples, overall, group)] if totalled else []
-        if layouts:
-            totalled += layouts
-            rest.append(self._totals_of_shards(layouts, int(overall), group))
-        rest += [scale] if isinstance(scale, Tensor) else []
-        columns = [*shared, squared_sums, *(t.to(device).reshape(-1) for t in rest)]
-        values = torch.cat(columns).tolist()  # the wait
-        if group is None:
-            values[:3] = own_counts
-
-        stream = iter(values)
-        count, units, self.is_early = int(next(stream)), int(next(stream)), bool(next(stream))
-        failed, energies, squares, sums = (
-            [*itertools.islice(stream, n)] for n in (size, size, size + 1, size)
-        )
-        totals = {n: [*itertools.islice(stream, 1 + self._variance)] for n in totalled}
-        unscale = factor / float(next(stream, scale))
-        way_out = "" if by_batches else BY_BATCHES
-        if refused:
-            raise Refusal(refused, way_out)
-        if self.is_early or not all(map(math.isfinite, values)):
-            return None
-        if short := [name for name, fault in zip(names, failed, strict=True) if fault]:
-            raise Refusal(
-                dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")), way_out
-            )
-        if units < 2:
-            if self.has_whole_batches and not by_batches:
-                raise Refusal(dict.fromkeys(names, _COUPLED))
-            raise ValueError((_TOO_FEW_BATCHES if by_batches else _TOO_FEW_SAMPLES).format(units))
-
-        def snr_of(mean: float, spread: float, energy: float, square: float) -> SignalToNoise:
-            carriers = energy * energy / square if square else math.inf
-            is_heavy = carriers < min(_LEAST_CARRYING_SHARE * units, _ENOUGH_CARRIERS)
-            return snr_from_totals(count, units, mean, spread, is_heavy)
-
-        cancelled = []
-        for name, energy, squared_sum in zip(names, energies, sums, strict=True):
-            if len(found := totals.get(name, [squared_sum])) == 1:
-                mean = found[0] * (self._running[name].factor / count) ** 2
-                totals[name] = [mean, max(energy - count * mean, 0)]
-                if self._variance and energy > _MOST_CANCELLATION * totals[name][1]:
-                    cancelled.append(name)
-        if cancelled:
-            pairs = self._totals(cancelled, samples, count, None).view(-1, 2).tolist()
-            totals.update(zip(cancelled, pairs, strict=True))
-
-        parameters, means, spreads = {}, 0.0, 0.0
-        for name, energy, square in zip(names, energies, squares[:-1], strict=True):
-            running, (mean, spread) = self._running[name], totals[name]
-            mean, spread = mean * unscale**2, spread * unscale**2
-            means, spreads = means + mean, spreads + spread
-            moments = None
-            if self._variance:
-                finish = layouts[name].like_the_parameter if name in layouts else None
-                moments = Unfinished(running.finished, [unscale, unscale**2 / (units - 1)], finish)
-            parameters[name] = ParameterReport(
-                functools.partial(snr_of, mean, spread, energy, square), moments
-            )
-        whole = snr_of(means, spreads, sum(energies), squares[-1])
-        if not self._variance and whole.plugin * count / units > _LARGEST_SNR_WITHOUT_VARIANCES:
-            message = (
-                "the gradients are so alike that rounding blurs their noise; use variance=True"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return Report(
-            whole,
-            None if self.has_whole_batches or by_batches else whole_norms * unscale**2,
-            parameters,
-        )

@@ -12,16 +12,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from gradvar.torch._capture import flow, ops
-from gradvar.torch._capture.calls import Calls, numbers
 from gradvar.torch._capture.eager import EagerRun
 from gradvar.torch._capture.flow import Delivery
 from gradvar.torch._capture.graph import DATA, ROOT, AutogradGraph, Graph, Link, Output
 from gradvar.torch._capture.layers import Descriptor
-from gradvar.torch._capture.loss import Loss, Samples, Scaling, scaling_of
+from gradvar.torch._capture.loss import Calls, Loss, Samples, Scaling, numbers, scaling_of, unequal
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.parts import PerSample, Terms
 from gradvar.torch._capture.sample_index import SampleIndex
-from gradvar.torch._capture.samples import unequal
 
 COMPLEX = "gradvar measures real parameters only; store it as two real ones"
 _IDENTITY = "gradvar: number"
@@ -130,8 +128,10 @@ class Backward:
     def follow_loss(self, is_whole: bool) -> None:
         """With `is_whole` it only counts the samples."""
         assert self.loss
-        samples = None if self.loss.is_compiled and not is_whole else self.loss.samples(is_whole)
-        if main := samples.main if samples else next(iter(self.loss.reductions), None):
+        samples = None
+        if is_whole or not self.loss.is_compiled:
+            samples = self.loss.batch() if is_whole else self.loss.samples()
+        if main := (samples and samples.main) or next(iter(self.loss.reductions), None):
             self.scaling = scaling_of(self.graph, main)
         if samples:
             self._adopt(samples)
@@ -152,7 +152,7 @@ class Backward:
     def read_compiled_loss(
         self, graph: Graph, roots: list[Link], kept: dict[Any, Any]
     ) -> Mapping[Output, SampleIndex] | None:
-        """The claims in a graph that holds a part of the loss. None if it is not the one to tell."""
+        """The claims in a graph with a part of the loss. None if it is not the one to tell."""
         if self.loss is None or not self.loss.is_compiled or self._is_read_outside:
             return None
         inner = Loss(graph, roots, self.loss.settings, kept, self.loss.calls * self.loss.has_call)
@@ -162,12 +162,12 @@ class Backward:
                 factors=own.factors + outer.factors, loss_scale=outer.loss_scale
             )
         try:
-            samples = inner.samples(False)
+            samples = inner.samples()
         except NoPerSampleGradient:
             if self.samples or inner.has_call:
                 raise
             self._is_read_outside = True
-            self._adopt(self.loss.samples(False))
+            self._adopt(self.loss.samples())
             return None
         if self.samples and self.samples.size != samples.size:
             raise unequal([self.samples.size, samples.size])
@@ -193,7 +193,7 @@ class Backward:
     def product_for(
         self, parameter: int, own: PerSample, is_sole: bool, is_tied: bool
     ) -> Callable[[torch.dtype], Tensor] | None:
-        """What stands in for a weight's product. It gives a single number for one that is put off."""
+        """What stands in for a weight's product. For one that is put off, it gives one number."""
         (terms,) = own.parts
         assert isinstance(terms, Terms)
         if (consumer := self.consumer) is None:

@@ -42,9 +42,8 @@ class EagerRun(Run):
         stage = super().advance(sent, vertex, claims)
         self._late.update(stage.late)
         for leaf in stage.refused:
-            self.inbox_of(leaf).append(
-                Delivery(0, None, self.walk.values[self.walk.arrived[leaf][0]])
-            )
+            refusal = self.walk.values[self.walk.arrived[leaf][0]]
+            self.inbox_of(leaf).append(Delivery(0, None, refusal))
         for each in (*stage.tasks, *stage.late):
             if each not in self._hooked:
                 self._hooked.add(each)
@@ -84,10 +83,8 @@ class EagerRun(Run):
         backward, found = self.backward, {}
         entries = math.prod(self.graph.shape((vertex, 0)))
         for direct in task.direct if backward.consumer else ():
-            parameter, descriptor = (
-                self.wiring.leaves[direct.leaf],
-                self.walk.values[direct.descriptor],
-            )
+            parameter = self.wiring.leaves[direct.leaf]
+            descriptor = self.walk.values[direct.descriptor]
             is_plain = direct.is_sole and not (backward.fuses and descriptor.layer.fused)
             if is_plain and backward.consumer.is_queued(parameter, entries):  # type: ignore[union-attr]
                 found[direct.slot] = parameter, descriptor, direct
@@ -107,7 +104,7 @@ class EagerRun(Run):
             for slot, (parameter, descriptor, direct) in queued.items():
                 if (sent := grad_inputs[slot]) is not None:
                     read = descriptor.layer.inputs
-                    sent = (sent.t() if direct.is_flipped else sent) if direct.has_views else None
+                    sent = direct.unflipped(sent) if direct.has_views else None
                     uses.append((parameter, descriptor, read and read(node), sent))
             if uses:
                 self.backward.consumer.queue(grad_outputs[0], uses)  # type: ignore[arg-type,union-attr]
@@ -139,9 +136,8 @@ class EagerRun(Run):
             found = self._begun.pop(vertex)(run) if vertex in self._begun else {}
             if vertex in self._late:
                 if self.wiring.operations[vertex] not in (ops.COMPILED, ops.REENTRANT):
-                    found |= self.outcomes(
-                        vertex, run, sorted(self.wanted(vertex) - found.keys()), True
-                    )
+                    missing = sorted(self.wanted(vertex) - found.keys())
+                    found |= self.outcomes(vertex, run, missing, is_late=True)
                 sent = {(vertex, slot): state_of(each) for slot, each in found.items()}
                 self.advance(sent, vertex, self.backward.take_claims())
             self.finish(vertex, run, found)
@@ -174,28 +170,24 @@ class EagerRun(Run):
 
     def _stand_in(self, vertex: int, grad_outputs: Gradients) -> Any:
         gradient, node, values = grad_outputs[0], self.graph.node(vertex), self.walk.values
-        direct = next(
-            (d for d in self.tasks[vertex].direct if values[d.descriptor].layer.fused), None
+        fusable = (
+            each for each in self.tasks[vertex].direct if values[each.descriptor].layer.fused
         )
+        direct = next(fusable, None)
         if direct is None or gradient is None or not gradient.numel() or torch.is_grad_enabled():
             return None
-        layer, own = (
-            values[direct.descriptor].layer,
-            self.directly(NodeRun(node, grad_outputs, ()), direct),
-        )
+        layer = values[direct.descriptor].layer
+        own = self.directly(NodeRun(node, grad_outputs, ()), direct)
         found: dict[int, Outcome] = {direct.slot: own}
         inputs, weight = layer.inputs(node), node.saved(layer.fused)
         if not isinstance(own, PerSample) or inputs.is_sparse or gradient.is_sparse:
             return None
         uses = [self.wiring.operations[user] for user, _ in self.wiring.consumers[direct.leaf]]
         is_tied = len(uses) > 1 and ops.operation("Embedding") in uses
-        product = self.backward.product_for(
-            self.wiring.leaves[direct.leaf], own, len(uses) == 1, is_tied
-        )
-        if not product or inputs.data_ptr() in (
-            gradient.data_ptr(),
-            weight is not None and weight.data_ptr(),
-        ):
+        parameter = self.wiring.leaves[direct.leaf]
+        product = self.backward.product_for(parameter, own, len(uses) == 1, is_tied)
+        others = [each.data_ptr() for each in (gradient, weight) if each is not None]
+        if not product or inputs.data_ptr() in others:  # its product is known by that address
             return lambda _: found
 
         def in_its_slot() -> Tensor:
@@ -206,7 +198,12 @@ class EagerRun(Run):
 
         mode = StandIn(gradient, inputs, in_its_slot)
         mode.start()
-        return lambda _: mode.stop() or found
+
+        def stop(_: NodeRun) -> dict[int, Outcome]:
+            mode.stop()
+            return found
+
+        return stop
 
     def _watch(self, vertex: int, grad_outputs: Gradients) -> Any:
         node, slots = self.graph.node(vertex), heads.slots_of(self.graph, vertex)

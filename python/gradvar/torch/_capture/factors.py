@@ -54,7 +54,7 @@ def by_sample(
     """The tensors with the axes (rows, *positions, *kept), as views where the index allows it.
 
     The first is a gradient. The index may not vary on `kept`, and the tensors must agree on the
-    other axes. Without `positions`, axis 0 is the only other one. Last come the flags for `PerSample`.
+    other axes. Without `positions`, axis 0 is the only other one. Last come any flags.
     """
     shape = tensors[0].shape
     summed = [axis for axis in range(len(shape)) if axis not in kept]

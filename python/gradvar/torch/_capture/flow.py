@@ -1,7 +1,7 @@
 """What one node's backward does to the samples.
 
 While each entry of a gradient belongs to one sample, only its sample index travels with it. At an
-input that the samples share, a rule turns it into per-sample gradients, and from there those travel.
+input that the samples share, a rule turns it into per-sample gradients, which then travel on.
 """
 
 import math

@@ -17,7 +17,7 @@ _MM = torch.ops.aten.mm.default
 _CONVOLUTION = torch.ops.aten.convolution_backward.default
 
 
-class StandIn(tensors.Mode):
+class StandIn(tensors.Mode):  # type: ignore[no-untyped-call]
     """`product` gives the weight's gradient in the shape of its slot. It runs at most once."""
 
     def __init__(self, gradient: Tensor, inputs: Tensor, product: Callable[[], Tensor]) -> None:

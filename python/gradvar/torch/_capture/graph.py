@@ -4,6 +4,7 @@ Vertices are numbered. Vertex 0 stands for the caller of backward(), and has a s
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -47,8 +48,8 @@ class Wiring:
         """Without `shape`, all that is no weight is taken for an activation."""
         self.operations, self.kinds, self.sources, self.leaves = operations, kinds, sources, leaves
         waiting = [0] * len(sources)
-        for source in (source for each in sources for source in each if source):
-            waiting[source[0]] += 1
+        for vertex, _ in filter(None, itertools.chain.from_iterable(sources)):
+            waiting[vertex] += 1
         self.order, self.consumers = [ROOT], [list[Link]() for _ in sources]
         for vertex in self.order:
             for slot, source in enumerate(sources[vertex]):
@@ -173,8 +174,8 @@ class AutogradGraph(Graph):
     Attributes:
         raw: autograd's own node for each vertex.
         records: for each kind of vertex: its class, its settings and its outputs.
-        fingerprint: all of the graph but for the values of its sizes and settings. It tells which of
-            those are equal, and which sizes are 0 or 1.
+        fingerprint: all of the graph but for the values of its sizes and settings. It tells which
+            of those are equal, and which sizes are 0 or 1.
     """
 
     def __init__(self, roots: Sequence[tuple[Any, int]], leaves: Mapping[int, int]) -> None:
@@ -184,7 +185,7 @@ class AutogradGraph(Graph):
         self.metadata, self._leaves = {}, {}
         vertices: dict[Any, int] = {None: -1}
         records: dict[Any, int] = {}
-        kinds, edges = [], []
+        kinds, edges = list[int](), list[int]()
         raw, node_type, outputs_of = self.raw, nodes.node_type, nodes.outputs_of
         # This loop is most of what a step costs that has a plan.
         for vertex, node in enumerate(raw):

@@ -1,8 +1,8 @@
 """A custom function that fuses a dense layer with its loss, as a chunked cross-entropy head does.
 
-It shows no logits. But to form its weight's gradient, in the backward pass or already in the forward
-one, it must multiply theirs by its input's rows. A dispatch mode notes those products, and what they
-add up to is checked against the gradient that the function returns.
+It shows no logits. But to form its weight's gradient, in the backward pass or already in the
+forward one, it must multiply theirs by its input's rows. A dispatch mode notes those products, and
+what they add up to is checked against the gradient that the function returns.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from gradvar.torch._capture.graph import Graph
 from gradvar.torch._capture.node import NodeRun
 from gradvar.torch._capture.parts import PerSample, wide_type
 from gradvar.torch._capture.sample_index import SampleIndex
-from gradvar.torch._compat import compiler, tensors
+from gradvar.torch._compat import compiler, nodes, tensors
 
 FROM_FORWARD = "gradvar: head"  # in the metadata of a node whose forward pass made the products
 
@@ -51,7 +51,7 @@ def slots_of(graph: Graph, vertex: int) -> Slots | None:
     return Slots(matrices[0], next((s for s in weights if shapes[s] == (words,)), None), hidden)
 
 
-class Watch(tensors.Mode):
+class Watch(tensors.Mode):  # type: ignore[no-untyped-call]
     """Gathers the other factors of the products with rows of one of the `candidates`.
 
     Attributes:
@@ -163,6 +163,6 @@ def watch_forward(
     def note(result: Any) -> None:
         loss = result[0] if isinstance(result, tuple) and result else result
         if watch.logits is not None and isinstance(loss, Tensor) and loss.grad_fn:
-            loss.grad_fn.metadata[FROM_FORWARD] = watch
+            nodes.metadata(loss)[FROM_FORWARD] = watch
 
     return note

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from gradvar import per_sample
 from gradvar._backend import Term, _native, describe
@@ -73,8 +73,8 @@ def factors_of(layer: Layer, use: factors.Use) -> PerSample | None:
         return use.summed(inputs, layer.kept)
     assert inputs is not None
     if layer.kind == DENSE:
-        rows, columns = use.gradient.shape
-        return use.viewed((rows, 1, columns)).summed(inputs.unsqueeze(-1), (1, 2))
+        height, width = use.gradient.shape
+        return use.viewed((height, 1, width)).summed(inputs.unsqueeze(-1), (1, 2))
     if layer.kind == EMBEDDING:
         table = layer.settings["num_embeddings"], layer.settings["padding_idx"]
         return factors.looked_up(index, use.samples, use.gradient, inputs, *table)
@@ -128,18 +128,11 @@ class Descriptor:
     def per_sample(self, node: Node, gradient: Tensor, shape: Shape) -> PerSample:
         """`shape` is the parameter's."""
         gradient, result = gradient.detach().to_dense(), PerSample()
-        inputs, like, rank_one = (
-            self.layer.conformed(self.layer.read(node), gradient),
-            gradient,
-            None,
-        )
+        inputs = self.layer.conformed(self.layer.read(node), gradient)
+        like, rank_one = gradient, None
         if inputs is not None:
             like = inputs if inputs.dtype == torch.float64 else gradient
-            if (
-                self.layer.kind == DENSE
-                and self._ids is None
-                and gradient.shape[0] == self._samples
-            ):
+            if self.layer.kind == DENSE and self._ids is None and len(gradient) == self._samples:
                 rank_one = (gradient, inputs) if self.layer.is_swapped else (inputs, gradient)
         term = self.term(inputs, gradient, result.flags)
         result.parts.append(Terms((term,), (self._samples, *shape), like, rank_one))

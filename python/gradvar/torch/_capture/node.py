@@ -50,7 +50,7 @@ class Node:
 
     Attributes:
         name: of its operation in the registry.
-        was_read: whether anything has been asked that another node of its kind may answer otherwise.
+        was_read: whether it has given an answer in which others of its kind may differ.
     """
 
     is_running = was_read = False
@@ -59,12 +59,8 @@ class Node:
         self, raw: Any, settings: Any, outputs: Any, sources: Any, shape_of: Callable[[Any], Shape]
     ) -> None:
         self.raw, self._type, self._settings = raw, nodes.node_type(type(raw)), settings
-        self.name, self._outputs, self._sources, self._shape_of = (
-            self._type.operation,
-            outputs,
-            sources,
-            shape_of,
-        )
+        self.name = self._type.operation
+        self._outputs, self._sources, self._shape_of = outputs, sources, shape_of
 
     @functools.cached_property
     def shapes(self) -> Sequence[Shape]:

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from gradvar.torch._capture import flow, layers, ops
 from gradvar.torch._capture.graph import ROOT, AutogradGraph, Graph, Link, Output, Wiring
 from gradvar.torch._capture.node import NoPerSampleGradient
@@ -31,6 +33,9 @@ class Direct(NamedTuple):
     is_flipped: bool
     is_sole: bool  # as the parameter's use
     has_views: bool  # between the two, on which a user could hang a hook
+
+    def unflipped(self, gradient: Tensor) -> Tensor:
+        return gradient.t() if self.is_flipped else gradient
 
 
 @dataclass
@@ -195,7 +200,7 @@ class PlannedWalk(Walk):
         return Stage(given, places, self.questions, types, additions, tasks, late, refused, [])
 
     def is_settled(self, vertex: int) -> bool:
-        """Whether its sample indices are all there is to know, so that nothing need be delivered."""
+        """Whether its sample indices are all there is to know, so that it needs no delivery."""
         if vertex not in self.arrived or self.graph.wiring.is_weight[vertex]:
             return False
         return not any(place in (SHARED, LATE) for place in self.arrived[vertex].values())
@@ -220,9 +225,8 @@ class PlannedWalk(Walk):
     def _direct(self, vertex: int, slot: int, skipped: set[int]) -> Direct | None:
         wiring, is_flipped, is_reshaped, views = self.graph.wiring, False, False, []
         above = wiring.target((vertex, slot))[0]
-        if not (wiring.is_weight[above] and self.is_settled(vertex)) or [*self.arrived[vertex]] != [
-            0
-        ]:
+        is_settled = self.is_settled(vertex) and self.arrived[vertex].keys() == {0}
+        if not (wiring.is_weight[above] and is_settled):
             return None
         while above not in wiring.leaves:
             link = wiring.links(above)[0]
@@ -243,6 +247,5 @@ class PlannedWalk(Walk):
         if descriptor == NONE:
             return None
         skipped.update(views)
-        return Direct(
-            slot, descriptor, above, is_flipped, len(wiring.consumers[above]) == 1, bool(views)
-        )
+        is_sole = len(wiring.consumers[above]) == 1
+        return Direct(slot, descriptor, above, is_flipped, is_sole, bool(views))

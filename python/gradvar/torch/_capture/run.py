@@ -21,6 +21,7 @@ from gradvar.torch._capture.graph import (
     Link,
     Output,
 )
+from gradvar.torch._capture.layers import Descriptor
 from gradvar.torch._capture.node import NodeRun, NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.parts import PerSample
 from gradvar.torch._capture.plan import Direct, Plan, PlannedWalk, Stage, Task
@@ -64,7 +65,7 @@ class Run:
     ) -> Stage:
         for link in ((vertex, slot) for slot in self.wanted(vertex)):
             rank = len(self.graph.shape(self.wiring.target(link)))
-            sent[link] = sent.pop(link, None) or SampleIndex.all_to(NO_SAMPLE, rank)
+            sent[link] = sent.pop(link, SampleIndex.all_to(NO_SAMPLE, rank))  # in a fixed order
         self.walk.samples = self.backward.count
         stage = self.walk.advance(sent, claims)
         self.tasks |= stage.tasks
@@ -90,6 +91,7 @@ class Run:
         if len(inbox) >= _MOST_WAITING and isinstance(outcome, SampleIndex):
             earlier, other, index = inbox[-1]
             if earlier == output and isinstance(index, SampleIndex) and other is not None:
+                assert gradient is not None
                 with contextlib.suppress(Mixed):
                     outcome, gradient = index.joined(outcome), other.to_dense() + gradient
                     inbox.pop()
@@ -97,7 +99,7 @@ class Run:
 
     def arrivals(self, vertex: int, gradients: Mapping[int, Tensor | None]) -> dict[int, Outcome]:
         """For those of a vertex's outputs, each by itself. Their gradients may not be at hand."""
-        deliveries, found = self.inbox.pop(vertex, []), {}
+        deliveries, found = self.inbox.pop(vertex, []), dict[int, Outcome]()
         for output, state in self.walk.states(vertex).items():
             if output not in gradients:
                 continue
@@ -106,15 +108,12 @@ class Run:
             if is_open and (index := flow.index_without_zeros(own)):
                 claim = self.walk.claims.get(vertex, {}).get(output)
                 state = filled(self.walk, index, self.walk.values[claim]) if claim else index
+            is_own = isinstance(state, SampleIndex) and not self.wiring.is_weight[vertex]
+            if not isinstance(state, Mark) and (is_own or isinstance(state, NoPerSampleGradient)):
+                found[output] = state
+                continue
             try:
-                is_shared = isinstance(state, Mark) or (
-                    self.wiring.is_weight[vertex] and isinstance(state, SampleIndex)
-                )
-                found[output] = (
-                    flow.gathered(gradients[output], own, self.backward.count)
-                    if is_shared
-                    else state
-                )
+                found[output] = flow.gathered(gradients[output], own, self.backward.count)
             except Exception as error:
                 found[output] = as_refusal(error)
         return found
@@ -130,10 +129,8 @@ class Run:
         found = self.arrivals(vertex, given if self.sees_gradients else dict.fromkeys(given))
         if not slots or not found:
             return {}
-        samples, indices = (
-            self.backward.count,
-            {o: i for o, i in found.items() if isinstance(i, SampleIndex)},
-        )
+        samples = self.backward.count
+        indices = {output: each for output, each in found.items() if isinstance(each, SampleIndex)}
         try:
             if len(indices) == len(found):
                 return flow.from_indices(
@@ -154,31 +151,25 @@ class Run:
             if tensors.has_values(sent := run.grad_inputs[direct.slot]):
                 outcome = found.get(direct.slot) or self.directly(run, direct)
                 assert sent is not None
-                sent = (
-                    (sent.t() if direct.is_flipped else sent)
-                    if direct.is_sole and run.has_results
-                    else None
-                )
-                self.inbox_of(direct.leaf).append(Delivery(0, sent, outcome))
+                real = direct.unflipped(sent) if direct.is_sole and run.has_results else None
+                self.inbox_of(direct.leaf).append(Delivery(0, real, outcome))
         if missing := [slot for slot in task.shared if slot not in found]:
             found |= self.outcomes(vertex, run, missing, False)
         for slot in task.shared:
             if slot in found:
-                self.deliver(
-                    (vertex, slot), run.grad_inputs[slot] if run.has_results else None, found[slot]
-                )
+                real = run.grad_inputs[slot] if run.has_results else None
+                self.deliver((vertex, slot), real, found[slot])
         for slot in task.delivered:
             if tensors.has_values(run.grad_inputs[slot]):
                 index = self.walk.values[self.walk.sent[vertex, slot]]
                 self.deliver((vertex, slot), run.result(slot), index)
 
     def directly(self, run: NodeRun, direct: Direct) -> PerSample | NoPerSampleGradient:
+        descriptor: Descriptor = self.walk.values[direct.descriptor]
+        gradient = run.grad_outputs[0]
         try:
-            descriptor, shape = (
-                self.walk.values[direct.descriptor],
-                self.graph.shape((direct.leaf, 0)),
-            )
-            return descriptor.per_sample(run.node, run.grad_outputs[0], shape)  # type: ignore[no-any-return]
+            assert gradient is not None
+            return descriptor.per_sample(run.node, gradient, self.graph.shape((direct.leaf, 0)))
         except Exception as error:
             return as_refusal(error)
 

@@ -13,6 +13,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils import checkpoint
 
 from gradvar.torch._compat.compiler import transparent, uncompiled
+from gradvar.torch._compat.nodes import metadata
 
 LOSS_SCALE = "gradvar: loss scale"  # in the metadata of the node that GradScaler.scale() makes
 
@@ -68,9 +69,9 @@ def _apply(cls: Any, *arguments: Any, **keywords: Any) -> Any:
     around = contextlib.ExitStack()
     watchers = [] if cls.__name__ == "CompiledFunction" else _watchers(arguments, around)
     if not watchers:
-        return super(_SingleLevelFunction, cls).apply(*arguments, **keywords)  # type: ignore[misc]
+        return super(_SingleLevelFunction, cls).apply(*arguments, **keywords)
     with around:
-        result = super(_SingleLevelFunction, cls).apply(*arguments, **keywords)  # type: ignore[misc]
+        result = super(_SingleLevelFunction, cls).apply(*arguments, **keywords)
     for watcher in watchers:
         watcher(result)
     return result
@@ -82,7 +83,7 @@ def _noting_its_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
         scaled = scale(scaler, outputs)
         is_real = not torch.compiler.is_compiling() and isinstance(scaled, Tensor)
         if is_real and scaler.is_enabled() and scaled.grad_fn:
-            scaled.grad_fn.metadata[LOSS_SCALE] = scaler._scale.clone()
+            metadata(scaled)[LOSS_SCALE] = scaler._scale.clone()
         return scaled
 
     return noting

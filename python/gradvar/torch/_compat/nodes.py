@@ -39,8 +39,7 @@ class NodeType(NamedTuple):
     read_settings: Callable[[Any], Any]
 
 
-@functools.lru_cache(4096)
-def node_type(kind: type) -> NodeType:
+def _node_type(kind: type) -> NodeType:
     name = _RENAMED.get(kind.__name__) or re.sub(r"Backward[0-9s]?$", "", kind.__name__)
     if issubclass(kind, BackwardCFunction):
         # Other libraries have checkpoints of that name.
@@ -52,6 +51,15 @@ def node_type(kind: type) -> NodeType:
     settings = tuple(each for each in saved if each not in tensors and "sym_" not in each)
     read = operator.attrgetter(*(f"_saved_{each}" for each in settings), "__class__")
     return NodeType(name, tensors, settings, read)
+
+
+node_type: Callable[[type], NodeType] = functools.lru_cache(4096)(_node_type)
+
+
+def metadata(tensor: Any) -> dict[Any, Any]:
+    """That of the node which made it. It lasts as long as the graph."""
+    found: dict[Any, Any] = tensor.grad_fn.metadata
+    return found
 
 
 def signed(setting: Any) -> Any:
@@ -66,7 +74,7 @@ def saved(node: Any, name: str) -> Any:
 
 
 def is_packed(node: Any, name: str) -> bool:
-    """By a checkpoint or an offload. To read it ahead of the node would run the user's code again."""
+    """By a checkpoint or an offload. Reading it early would run the user's code again."""
     raw = getattr(node, "_raw_saved_" + name) if name in node_type(type(node)).tensors else ()
     return any(each and each.unpack_hook for each in (raw if isinstance(raw, tuple) else (raw,)))
 

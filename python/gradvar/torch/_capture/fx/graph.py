@@ -30,7 +30,7 @@ class Vertex(NamedTuple):
 
 def _is_literal(saved: Any) -> bool:
     found: list[fx.Node] = []
-    map_arg(saved, lambda node: found.append(node))  # type: ignore[arg-type,return-value]
+    map_arg(saved, lambda node: found.append(node))
     return not callable(saved) and not found
 
 
@@ -64,11 +64,8 @@ class Layout:
             return len(sources) - 1, 0
 
         def joined(node: fx.Node) -> Output | None:
-            return (
-                add(Vertex(node), users[node])
-                if len(users[node]) > 1
-                else next(iter(users[node]), None)
-            )
+            own = users[node]
+            return add(Vertex(node), own) if len(own) > 1 else next(iter(own), None)
 
         fed = dict.fromkeys(program.tangents)
         fed |= {n: None for n, steps in program.steps.items() if steps}
@@ -79,23 +76,18 @@ class Layout:
         for node in reversed(program.steps):
             if target := joined(node):
                 for step in program.steps[node]:
-                    own = (
-                        [None] * step.slot
-                        + [target]
-                        + [None] * (step.operation == "Mm" and not step.slot)
-                    )
-                    users[step.source].append(
-                        add(Vertex(step.source, _name(step, node), step), own)
-                    )
+                    slots = range(2 if step.operation == "Mm" else step.slot + 1)
+                    own = [target if slot == step.slot else None for slot in slots]
+                    vertex = Vertex(step.source, _name(step, node), step)
+                    users[step.source].append(add(vertex, own))
         sources[0] = [joined(tangent) for tangent in program.tangents]
 
         records: dict[Any, int] = {}
         kinds = [-1]
         for (gradient, name, step), own in zip(self.vertices[1:], sources[1:], strict=True):
             saved = {k: v for k, v in step.saved.items() if _is_literal(v)} if step else {}
-            kinds.append(
-                records.setdefault((name, len(own), _sizes(gradient), str(saved)), len(records))
-            )
+            record = name, len(own), _sizes(gradient), str(saved)
+            kinds.append(records.setdefault(record, len(records)))
         operations = [ops.UNKNOWN, *(ops.operation(each.name) for each in self.vertices[1:])]
         codes = {vertex: leaves[place] for place, vertex in self.exits.items()}
         self.wiring = Wiring(operations, kinds, sources, codes, None)
@@ -155,6 +147,5 @@ class _Node(Node):
     def rerun(self, grad_outputs: Gradients) -> Gradients:
         (gradient,), step = grad_outputs, self._step
         assert gradient is not None
-        return [self._graph.values.through(step, gradient) if step else gradient] * len(
-            self.input_shapes
-        )
+        result = self._graph.values.through(step, gradient) if step else gradient
+        return [result] * len(self.input_shapes)

@@ -65,7 +65,7 @@ class Sizes:
 
 
 class Program:
-    """It serves all arguments that it `fits`.
+    """It serves all arguments for which it has `sizes`.
 
     Attributes:
         tangents: the placeholders for the gradients that arrive.
@@ -81,10 +81,8 @@ class Program:
         varying: Mapping[int, set[int]],
         uses_inductor: bool,
     ) -> None:
-        self.module, self._uses_inductor = (
-            GraphModule(module, copy.deepcopy(module.graph)),
-            uses_inductor,
-        )
+        self.module = GraphModule(module, copy.deepcopy(module.graph))
+        self._uses_inductor = uses_inductor
         graph = self.module.graph
         self.placeholders: list[Node] = graph.find_nodes(op="placeholder")
         self.tangents = [n for n in self.placeholders if is_tangent(n)]

@@ -11,21 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture.calls import Result
 from gradvar.torch._capture.flow import BATCH_NORM, Delivery, Outcome
 from gradvar.torch._capture.fx.graph import CompiledGraph, Layout
 from gradvar.torch._capture.fx.program import Handler, Program, Sizes, is_tangent
 from gradvar.torch._capture.fx.taps import CompiledRun, Tap
 from gradvar.torch._capture.fx.values import Values
 from gradvar.torch._capture.graph import DATA, ROOT
+from gradvar.torch._capture.loss import Result
 from gradvar.torch._capture.node import NodeRun, NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.parts import PerSample
 from gradvar.torch._capture.plan import MOST_PLANS, Plan
 from gradvar.torch._capture.run import Run
+from gradvar.torch._capture.walk import Mark
 from gradvar.torch._compat import aot
 
 _WAY_OUT = "run measured steps on the uncompiled model"
 _HIDDEN = f"gradvar cannot see into a compiled backward pass with tensor subclasses; {_WAY_OUT}"
+_UNREAD = NoPerSampleGradient(f"a compiled backward pass skipped gradvar's tap; {_WAY_OUT}")
 
 
 def listen(
@@ -39,7 +41,12 @@ def listen(
     listener = _Listener(outer, vertex, arriving)
     during = outer.backward.cleanup.enter_context(contextlib.ExitStack())
     during.enter_context(aot.replacing(node, function._gradvar_backward.run, listener))
-    return lambda _: during.close() or listener.outcomes
+
+    def outcomes(_: NodeRun) -> dict[int, Outcome]:
+        during.close()
+        return listener.outcomes
+
+    return outcomes
 
 
 class _Listener:
@@ -78,17 +85,13 @@ class _Listener:
 
         tangents = {o: slot for slot, o in enumerate(outputs) if layout.wiring.sources[ROOT][slot]}
         for key, results in outer.graph.metadata.get(vertex, {}).items():
-            for each in (r for r in results if isinstance(r, Result) and r.output in tangents):
-                inside = layout.wiring.target((ROOT, tangents[each.output]))[0]
-                graph.metadata.setdefault(inside, {}).setdefault(key, []).append(
-                    each._replace(output=0)
-                )
+            for each in results if isinstance(results, list) else ():
+                if isinstance(each, Result) and each.output in tangents:
+                    inside = layout.wiring.target((ROOT, tangents[each.output]))[0]
+                    moved = graph.metadata.setdefault(inside, {}).setdefault(key, [])
+                    moved.append(each._replace(output=0))
         roots = {slot: self.arriving[o] for o, slot in tangents.items() if o in self.arriving}
-        losses = [
-            (ROOT, s)
-            for s, each in roots.items()
-            if each.gradient is not None and each.gradient.numel() == 1
-        ]
+        losses = [(ROOT, s) for s, (_, g, _) in roots.items() if g is not None and g.numel() == 1]
         claims = backward.read_compiled_loss(graph, losses, plan.readings) if losses else None
         self.outcomes = {}
         if backward.samples and backward.samples.claims is None:
@@ -100,8 +103,8 @@ class _Listener:
             leaf: slots[place] for place, leaf in layout.exits.items() if leaf in run.walk.arrived
         }
         for leaf, slot in slot_of.items():
-            state = run.walk.states(leaf)[0]
-            self.outcomes[slot] = NoPerSampleGradient(BATCH_NORM) if leaf in pooled else state
+            state = NoPerSampleGradient(BATCH_NORM) if leaf in pooled else run.walk.states(leaf)[0]
+            self.outcomes[slot] = _UNREAD if isinstance(state, Mark) else state
         return [
             (tap, functools.partial(self._handle, run, tap, slot_of, program, sizes))
             for tap in taps
@@ -140,12 +143,9 @@ class _Listener:
         wiring, backward = self.outer.wiring, self.outer.backward
         above = wiring.target((self.vertex, slot))[0]
         parameter = wiring.leaves.get(above, DATA)
-        is_sole = parameter >= 0 and len(wiring.consumers[above]) == 1
-        return (
-            parameter
-            if is_sole and backward.consumer and backward.arrives_once(parameter)
-            else None
-        )
+        if parameter < 0 or len(wiring.consumers[above]) > 1 or not backward.consumer:
+            return None
+        return parameter if backward.arrives_once(parameter) else None
 
 
 class _Backward:
@@ -180,6 +180,7 @@ class _Backward:
         known = next((each for each in self._programs if each.sizes(arguments, shapes)), None)
         program = known or self._once(self._traced, own, arguments, shapes)
         sizes, outputs = program.sizes(arguments, shapes), self._stored.outputs
+        assert sizes is not None
         taps = [tap for each in listeners for tap in each.taps(program, sizes, arguments, outputs)]
         if taps:
             self._once(program.prepare, tuple(tap.inputs for tap, _ in taps))

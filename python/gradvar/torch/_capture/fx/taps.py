@@ -70,15 +70,14 @@ class CompiledRun(Run):
             self.advance(
                 {(vertex, s): self._probed(vertex, s) for s in self.wanted(vertex)}, vertex, {}
             )
-        stages, kept = self.walk.stages, self.plan.readings.get(Taps)
+        stages = self.walk.stages
+        kept: tuple[list[Stage], Taps] | None = self.plan.readings.get(Taps)
         if not kept or [*map(id, kept[0])] != [*map(id, stages)]:
             mixed, pooled = self._mixing()
-            kept = self.plan.readings[Taps] = (
-                stages,
-                Taps(self._grouped(program, pooled), mixed, pooled),
-            )
+            taps = Taps(self._grouped(program, pooled), mixed, pooled)
+            kept = self.plan.readings[Taps] = stages, taps
         self.graph.mixed = kept[1].mixed
-        return kept[1]  # type: ignore[no-any-return]
+        return kept[1]
 
     def _probed(self, vertex: int, slot: int) -> State:
         """With noise, since there is no gradient yet. Where samples mix they may always be said to,
@@ -120,14 +119,9 @@ class CompiledRun(Run):
                 isinstance(s, SampleIndex) and s.axes for s in states
             )
             size = math.prod(self.graph.shape((vertex, 0)))
-            if any(
-                user in spread
-                or (
-                    self.wiring.operations[user].is_pointwise
-                    and math.prod(self.graph.shape((user, 0))) < size
-                )
-                for user in shared
-            ):
+            pointwise = (user for user in shared if self.wiring.operations[user].is_pointwise)
+            grows = any(math.prod(self.graph.shape((user, 0))) < size for user in pointwise)
+            if grows or spread.intersection(shared):
                 spread.add(vertex)
             is_conflict = self.walk.states(vertex)[0] is Mark.LATE
             if vertex in spread or meets_samples or is_conflict or mixed.intersection(shared):
@@ -137,7 +131,7 @@ class CompiledRun(Run):
         return mixed, pooled
 
     def _grouped(self, program: Program, pooled: set[int]) -> list[Tap]:
-        wiring, vertices, is_settled = self.wiring, self.graph.layout.vertices, self.walk.is_settled
+        wiring, is_settled = self.wiring, self.walk.is_settled
         groups: dict[int, set[int]] = {}
         pending = [
             (leaf, leaf)
@@ -153,29 +147,22 @@ class CompiledRun(Run):
             if own is not other:
                 other |= own
                 groups |= dict.fromkeys(own, other)
-        taps = []
-        for group in {id(group): group for group in groups.values()}.values():
-            inputs, is_linear = [], True
-            for vertex in (ordered := sorted(group, key=wiring.rank.__getitem__)):
-                (gradient, _, step), operation = vertices[vertex], wiring.operations[vertex]
-                inputs += [gradient] * (vertex in wiring.leaves or is_settled(vertex))
-                if step:
-                    inputs += [
-                        each for each in step.call.all_input_nodes if _is_data(each, program)
-                    ]
-                    has_rule = (
-                        operation.layer or operation.factors
-                        if is_settled(vertex)
-                        else operation.push
-                    )
-                    is_linear &= bool(has_rule) and not adds_a_constant(
-                        step.call, program.gradients
-                    )
-            inner, leaves = (
-                [v for v in ordered if (v in wiring.leaves) == is_leaf] for is_leaf in (False, True)
-            )
-            taps.append(Tap(inner, leaves, tuple(dict.fromkeys(inputs)), is_linear))
-        return taps
+        return [self._tap(program, each) for each in {id(g): g for g in groups.values()}.values()]
+
+    def _tap(self, program: Program, group: set[int]) -> Tap:
+        wiring, is_linear = self.wiring, True
+        inner, leaves, inputs = list[int](), list[int](), list[fx.Node]()
+        for vertex in sorted(group, key=wiring.rank.__getitem__):
+            gradient, _, step = self.graph.layout.vertices[vertex]
+            operation, is_settled = wiring.operations[vertex], self.walk.is_settled(vertex)
+            (leaves if vertex in wiring.leaves else inner).append(vertex)
+            if is_settled or vertex in wiring.leaves:
+                inputs.append(gradient)
+            if step:
+                inputs += [each for each in step.call.all_input_nodes if _is_data(each, program)]
+                rule = (operation.layer or operation.factors) if is_settled else operation.push
+                is_linear &= bool(rule) and not adds_a_constant(step.call, program.gradients)
+        return Tap(inner, leaves, tuple(dict.fromkeys(inputs)), is_linear)
 
     def read(self, tap: Tap) -> dict[int, Outcome]:
         """For each of its leaves, from the graph's `values`."""

@@ -30,7 +30,7 @@ _POINTWISE: dict[str, Any] = {
 
 def _sum(name: str, sign: int) -> None:
     def coefficient(edge: Edge) -> float:
-        return sign * edge.node.setting("alpha") if edge.slot else 1  # type: ignore[no-any-return]
+        return sign * edge.node.setting("alpha") if edge.slot else 1
 
     def push(edge: Edge, part: Part) -> Part:
         if coefficient(edge) == 1 and edge.input_shape == edge.output_shape:

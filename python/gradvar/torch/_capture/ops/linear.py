@@ -22,7 +22,7 @@ def _product(name: str, left: str, right: str, has_addend: bool, is_batched: boo
     """`left` and `right` are the names under which it saves its two matrices."""
 
     def coefficient(edge: Edge) -> float:
-        return edge.node.setting("alpha" if edge.slot else "beta") if has_addend else 1  # type: ignore[no-any-return]
+        return edge.node.setting("alpha" if edge.slot else "beta") if has_addend else 1
 
     def move(edge: Edge, index: SampleIndex) -> SampleIndex:
         if (side := edge.slot - has_addend) == _ADDEND:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
-from gradvar.torch._capture.documents import NAMES, documents_of
+from gradvar.torch._capture.loss.documents import documents_of
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Ids, packed_rows
 from gradvar.torch._compat import fsdp, nodes, tensors
@@ -37,9 +37,8 @@ def tensors_in(value: Any, fields: bool = True) -> Iterator[Any]:
     elif fields and isinstance(value, Distribution):
         yield from tensors_in(vars(value))
     elif fields and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in(
-            [getattr(value, each.name, None) for each in dataclasses.fields(value)]
-        )
+        for each in dataclasses.fields(value):
+            yield from tensors_in(getattr(value, each.name, None))
 
 
 def data_of(value: Any) -> Tensor:
@@ -114,6 +113,11 @@ class Call:
         self._given = None if model is None else tensors.tree_map(self.hold, (arguments, keywords))
         self.is_index_list, self.is_hint = False, model is None
 
+    @property
+    def size(self) -> int | None:
+        """The likeliest number of rows."""
+        return self.candidates[0].number if self.candidates else None
+
     def hold(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._held.setdefault(id(value), value.detach() if value.grad_fn else value)
@@ -126,12 +130,13 @@ class Call:
 
     def changes(self, rows: Rows, row: int) -> dict[int, Tensor]:
         """How the outputs change when one row does, from two forward passes of a twin."""
-        model = self.model and self.model()
+        model = self.model() if self.model else None
         # A sharded twin would wait for the other ranks.
         if model is None or not self._given or rows.argument is None or any(fsdp.managed_in(model)):
             return {}
         batch = self.tensors[rows.argument]
-        altered, own = batch.detach().clone(), (slice(None),) * rows.axis + (row,)
+        altered = batch.detach().clone()
+        own: Any = (slice(None),) * rows.axis + (row,)
         if rows.word == "sequences" and rows.ids is not None:
             own = (torch.from_numpy(rows.ids == row),)
         if altered.is_floating_point():
@@ -175,6 +180,13 @@ def _parameter_names(forward: Any) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else []
 
 
+def _by_name(model: nn.Module | None, arguments: Any, keywords: Any) -> dict[str, Any]:
+    """A first argument that is a mapping, as a trainer's batch is, gives its entries too."""
+    names = [] if model is None else _parameter_names(type(model).forward)
+    entries = arguments[0] if arguments and isinstance(arguments[0], Mapping) else {}
+    return {**dict(zip(names, arguments, strict=False)), **keywords, **entries}
+
+
 class Calls:
     """Those of one monitor.
 
@@ -203,7 +215,7 @@ class Calls:
         for place, output in enumerate(outputs):
             if (tensor := data_of(output)).grad_fn:
                 rows = _packed_ids(output) if isinstance(output, PackedSequence) else None
-                results = tensor.grad_fn.metadata.setdefault(self.key, [])
+                results = nodes.metadata(tensor).setdefault(self.key, [])
                 results.append(Result(call, tensor.output_nr, place, rows))
         if not self._has_batch and not is_paused:
             self.batch = copy.copy(call)
@@ -213,9 +225,8 @@ class Calls:
     def _call(self, model: Any, arguments: Any, keywords: Any, outputs: list[Tensor]) -> Call:
         call, axis = Call(model, arguments, keywords), self.batch_axis or 0
         try:
-            given = [*tensors_in([arguments, keywords], False)] or [
-                *tensors_in([arguments, keywords])
-            ]
+            both = [arguments, keywords]
+            given = [*tensors_in(both, fields=False)] or [*tensors_in(both)]
             given = [t for t in given if isinstance(t, PackedSequence) or t.ndim > axis]
             call.tensors = [call.hold(data_of(each)) for each in given]
             found = self._axes(given, outputs)
@@ -224,17 +235,10 @@ class Calls:
                 is_first = found and found[0].number == rows.number and found[0].ids is None
                 found = [rows._replace(argument=0, axis=axis) if is_first else rows]
             elif found:
-                names = _parameter_names(type(model).forward) if model is not None else []
-                named = dict(zip(names, arguments, strict=False)) | dict(keywords)
-                named |= next((a for a in arguments[:1] if isinstance(a, Mapping)), {})
-                if (
-                    named.keys() & NAMES
-                    and (ids := documents_of(named, call.tensors[0])) is not None
-                ):
+                first = call.tensors[0]
+                if (ids := documents_of(_by_name(model, arguments, keywords), first)) is not None:
                     found.insert(0, Rows(DOCUMENTS, int(ids.max()) + 1, ids))
-                call.is_index_list = (
-                    call.tensors[0].ndim == 1 and not call.tensors[0].is_floating_point()
-                )
+                call.is_index_list = first.ndim == 1 and not first.is_floating_point()
             else:
                 raise NoPerSampleGradient(
                     "no argument of the model is a tensor with an axis batch_axis, so the number "

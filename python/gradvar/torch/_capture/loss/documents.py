@@ -9,7 +9,6 @@ from torch import Tensor
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Ids
 
 _ENDS = "cu_seqlens", "cu_seq_lens_q", "cu_seqlens_q"
-NAMES = {"position_ids", *_ENDS}
 _IGNORED_LABEL = -100
 
 
@@ -35,7 +34,7 @@ def _starts(named: Mapping[str, Any], first: Tensor) -> Ids | None:
     steps = np.diff(positions)
     if not ((steps == 1) | (steps == 0) | (positions[..., 1:] <= 1)).all():
         return None  # they are some other order
-    return np.broadcast_to(positions == 0, first.shape[: positions.ndim])  # type: ignore[no-any-return]
+    return np.broadcast_to(positions == 0, first.shape[: positions.ndim])
 
 
 def _until_the_end(holds: Any) -> Any:

@@ -1,37 +1,21 @@
 """Where a call's rows lie in the graph. Equal sizes prove nothing, so this finds out."""
 
-import contextlib
-import enum
 import functools
 import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from gradvar._core import BIAS, EMBEDDING, SCALE
-from gradvar.torch._capture import ops
-from gradvar.torch._capture.calls import DECLARED, DOCUMENTS, Call, Result, Rows
 from gradvar.torch._capture.graph import Graph, Output
-from gradvar.torch._capture.node import NoPerSampleGradient, NotYet
-from gradvar.torch._capture.sample_index import NO_SAMPLE, Mixed, SampleIndex, Shape
-from gradvar.torch._capture.walk import Walk
+from gradvar.torch._capture.loss.calls import DECLARED, DOCUMENTS, Call, Result, Rows
+from gradvar.torch._capture.loss.trial import Trial, Verdict
+from gradvar.torch._capture.node import NoPerSampleGradient
+from gradvar.torch._capture.sample_index import SampleIndex, Shape
 
 BY_IDS, WHOLE, PACKED = -1, -2, -3  # ways in which rows lie on a tensor, beside on one axis
 _MOST_TRIES = 8  # of hidden tensors that have the right size
-
-
-class Verdict(enum.IntEnum):
-    """What the graph says of a sample index."""
-
-    EXCLUDED = 0  # it runs along the features of the nearest layer
-    MIXES = 1
-    DOUBTED = 2  # it mixes, unless zeros keep its samples apart
-    HIDDEN = 3  # it leads into a compiled graph
-    FREE = 4
 
 
 class Anchor(NamedTuple):
@@ -66,113 +50,6 @@ def index_of(rows: Rows, shape: Shape, way: int, result: Result | None) -> Sampl
     return SampleIndex.along(result.rows if result and way == PACKED else rows.ids, 0, len(shape))
 
 
-class Trial:
-    """A walk before there is any gradient, which goes on past all that it cannot tell.
-
-    Attributes:
-        compares_rows: whether a product sets the rows against each other.
-    """
-
-    def __init__(self, graph: Graph, claims: Mapping[Output, SampleIndex], count: int) -> None:
-        self._graph, self._count, wiring = graph, count, graph.wiring
-        self.verdict, self.compares_rows = Verdict.FREE, False
-        inside = [
-            v for v, _ in wiring.above(claims) if wiring.is_models[v] and wiring.takes_data[v]
-        ]
-        scope = wiring.scope([*inside, *(vertex for vertex, _ in claims)])
-        self._walk = Walk(graph, scope, self._move, self._join).start(claims)
-        has_met_layer, seen = False, set()
-        for vertex, states in self._walk.arrived.items():
-            operation = wiring.operations[vertex]
-            if operation is ops.COMPILED:
-                self._lower(Verdict.HIDDEN)
-            if not operation.features or (key := (wiring.kinds[vertex], *states.items())) in seen:
-                continue
-            seen.add(key)
-            for output, index in self._indices(vertex):
-                node = graph.node(vertex)
-                axes = {
-                    a
-                    for s in self._weights(vertex)
-                    for a in operation.features(node.edge(output, s))
-                }
-                if index.differs_along(axes):
-                    self._lower(Verdict.MIXES if has_met_layer else Verdict.EXCLUDED)
-                has_met_layer |= bool(axes and operation.is_heavy)
-
-    def _lower(self, verdict: Verdict) -> None:
-        self.verdict = min(self.verdict, verdict)
-
-    def _indices(self, vertex: int) -> list[tuple[int, SampleIndex]]:
-        states = self._walk.states(vertex).items()
-        return [(o, each) for o, each in states if isinstance(each, SampleIndex) and each.axes]
-
-    def _weights(self, vertex: int) -> list[int]:
-        """Its slots that take no data. Without any, the last may be a frozen weight."""
-        sources, takes_data = self._graph.wiring.sources[vertex], self._graph.wiring.takes_data
-        slots = [slot for slot, up in enumerate(sources) if up and not takes_data[up[0]]]
-        is_frozen = not sources[-1] and len(sources) - 2 not in slots
-        return [*slots, len(sources) - 1] if is_frozen else slots
-
-    def _move(
-        self, _: Walk, vertex: int, output: int, slot: int, index: SampleIndex
-    ) -> SampleIndex:
-        operation = self._graph.wiring.operations[vertex]
-        edge = self._graph.node(vertex).edge(output, slot)
-        try:
-            has_entries = index.sole != NO_SAMPLE and 0 not in edge.input_shape
-            if has_entries and operation.move and (moved := operation.move(edge, index)):
-                return moved
-        except NotYet:
-            pass
-        except Mixed:
-            is_product = operation.is_heavy and not operation.is_exact
-            if is_product and self._count in edge.input_shape and self._graph.joins(vertex):
-                self.compares_rows = True
-            if operation.is_heavy or not (operation.is_pointwise or operation.is_exact):
-                self._lower(Verdict.MIXES if operation.is_exact else Verdict.DOUBTED)
-        return SampleIndex.all_to(NO_SAMPLE, len(edge.input_shape))
-
-    def _join(self, _: Walk, one: SampleIndex, other: SampleIndex) -> SampleIndex:
-        try:
-            return one.joined(other)
-        except Mixed:
-            self._lower(Verdict.DOUBTED)
-            return one
-
-    def leads_to(self, batch: Tensor, axis: int) -> bool:
-        """Whether a layer's input is a view of the batch, and its addresses bear the index out."""
-        for vertex in self._walk.arrived:
-            describe = self._graph.wiring.operations[vertex].layer
-            for (_, index), slot in itertools.product(self._indices(vertex), self._weights(vertex)):
-                node = self._graph.node(vertex)
-                layer = (
-                    describe(node.edge(0, slot)) if describe and node.input_shapes[slot] else None
-                )
-                if layer and layer.inputs and layer.kind not in (BIAS, SCALE):
-                    with contextlib.suppress(NotYet):
-                        inputs = layer.inputs(node)
-                        rank = inputs.ndim if layer.kind == EMBEDDING else 1
-                        if max(index.axes) < rank and _agrees(batch, axis, inputs, index):
-                            return True
-        return False
-
-
-def _agrees(batch: Tensor, axis: int, inputs: Tensor, index: SampleIndex) -> bool:
-    if not inputs.layout == batch.layout == torch.strided:
-        return False
-    step = batch.stride(axis)
-    extent = sum((n - 1) * s for n, s in zip(batch.shape, batch.stride(), strict=True) if s < step)
-    if extent >= step or inputs.untyped_storage().data_ptr() != batch.untyped_storage().data_ptr():
-        return False
-    places = np.indices(index.ids.shape, sparse=True)
-    offsets = sum(places[each] * inputs.stride(each) for each in index.axes)
-    offsets = offsets + inputs.storage_offset() - batch.storage_offset()
-    for larger in sorted((s for s in batch.stride() if s > step), reverse=True):
-        offsets = offsets % larger
-    return bool(((offsets // step == index.ids) | (index.ids < 0)).all())
-
-
 def _is_confined(change: Tensor, axis: int, index: int | None) -> bool:
     """To that index of the axis, or to any one, apart from rounding."""
     sizes = change.nan_to_num().movedim(axis, 0).reshape(change.shape[axis], -1).amax(1)
@@ -200,18 +77,16 @@ class Search:
             candidates = candidates[1:]
         doubted: list[Choice] = []
         for look in (self._in_nearest, self._in_hidden):
-            found = (choice for each in candidates if (choice := look(each)))
-            if best := self._best(found, doubted):
+            if best := self._best(filter(None, map(look, candidates)), doubted):
                 return best
             if doubted and self._results and doubted[0].candidate == candidates[0]:
                 break  # the call itself mixes its rows
             candidates = candidates[:1] if self._results else candidates  # it pools them, if so
         if doubted and doubted[0].candidate == candidates[0]:
             return doubted[0]
-        shapes = [self._graph.shape(each) for each in self._nearest]
-        rows = every[first]
+        shapes, ids = [self._graph.shape(each) for each in self._nearest], every[first].ids
         wanted = (
-            f"{rows.number} samples" if rows.ids is None else f"indices of shape {rows.ids.shape}"
+            f"{every[first].number} samples" if ids is None else f"indices of shape {ids.shape}"
         )
         raise NoPerSampleGradient(
             f"no tensor on the way to the loss has an entry per sample: for {wanted}, the nearest "
@@ -239,13 +114,12 @@ class Search:
     def _keeps_rows_apart(self, choice: Choice) -> bool | None:
         """By a change in the largest argument that has an axis of that size."""
         rows, (output, way) = self._call.candidates[choice.candidate], choice.anchors[0]
-        having = [
-            (t.numel(), i) for i, t in enumerate(self._call.tensors) if rows.number in t.shape
-        ]
+        tensors = self._call.tensors
+        having = [(t.numel(), place) for place, t in enumerate(tensors) if rows.number in t.shape]
         if not having or way < 0:
             return None
         largest = max(having)[1]
-        axis = self._call.tensors[largest].shape.index(rows.number)
+        axis = tensors[largest].shape.index(rows.number)
         change = self._change(rows._replace(argument=largest, axis=axis), 0, output)
         return None if change is None or not change.any() else _is_confined(change, way, None)
 
@@ -263,10 +137,12 @@ class Search:
 
     def _in_nearest(self, candidate: int) -> Choice | None:
         rows, takes_data = self._call.candidates[candidate], self._graph.wiring.takes_data
-        fitting = {o: found for o in self._nearest if (found := self._ways(candidate, o))}
-        fitting = {o: found for o, found in fitting.items() if takes_data[o[0]]} or fitting
-        if rows.word == DECLARED and [BY_IDS] in fitting.values():
-            fitting = {output: found for output, found in fitting.items() if found == [BY_IDS]}
+        fitting = [output for output in self._nearest if self._ways(candidate, output)]
+        fitting = [output for output in fitting if takes_data[output[0]]] or fitting
+        if rows.word == DECLARED:
+            fitting = [
+                each for each in fitting if self._ways(candidate, each) == [BY_IDS]
+            ] or fitting
         found = [one for o in fitting if (one := self._in(candidate, o, len(fitting) == 1))]
         best = min(max((each.verdict for each in found), default=Verdict.FREE), Verdict.HIDDEN)
         good = [each for each in found if each.verdict >= best]
@@ -300,11 +176,7 @@ class Search:
         if len(axes) > 1 and rows.argument is not None and self._call.tensors:
             batch = self._call.tensors[rows.argument]
             axes = [a for a in axes if trials[a].leads_to(batch, rows.axis)] or axes
-        if (
-            len(axes) > 1
-            and best < Verdict.HIDDEN
-            and all(t.compares_rows for t in trials.values())
-        ):
+        if best < Verdict.HIDDEN and all(each.compares_rows for each in trials.values()):
             axes = axes[:1]  # a table of similarities
         if len(axes) > 1 or (best == Verdict.HIDDEN and not is_alone and axes[0] >= 0):
             axes = self._by_experiment(rows, output, axes, best == Verdict.HIDDEN, is_alone)
@@ -345,9 +217,8 @@ def without_call(graph: Graph, terms: Iterable[Output], batch_axis: int | None) 
     for output in (outputs or above)[:_MOST_TRIES]:
         output = _viewed_back(graph, output, above)
         shape, found = graph.shape(output), []
-        for axis in (
-            range(len(shape))[:2] if batch_axis is None else range(len(shape))[batch_axis:][:1]
-        ):
+        allowed = (0, 1) if batch_axis is None else (batch_axis,)
+        for axis in (each for each in allowed if each < len(shape)):
             index = SampleIndex.counting(shape[axis], axis, len(shape))
             if verdict := Trial(graph, {output: index}, shape[axis]).verdict:
                 found.append((min(verdict, Verdict.HIDDEN), -axis))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradvar.torch._capture import ops
-from gradvar.torch._capture.graph import ROOT, Graph, Link, Output
+from gradvar.torch._capture.graph import ROOT, Graph, Link, Output, Wiring
 from gradvar.torch._capture.node import Edge, NotYet
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Ids, Mixed, SampleIndex
 from gradvar.torch._capture.walk import Walk
@@ -102,16 +102,27 @@ def _by_size(edge: Edge, index: SampleIndex) -> SampleIndex:
 
 
 def _move(walk: Walk, vertex: int, output: int, slot: int, index: SampleIndex) -> SampleIndex:
-    move, edge = (
-        walk.graph.wiring.operations[vertex].move,
-        walk.graph.node(vertex).edge(output, slot),
-    )
+    move = walk.graph.wiring.operations[vertex].move
+    edge = walk.graph.node(vertex).edge(output, slot)
     if index.sole == NO_SAMPLE or 0 in edge.input_shape:
         return SampleIndex.all_to(NO_SAMPLE, len(edge.input_shape))
     try:
         return (move and move(edge, index)) or _by_size(edge, index)
     except NotYet:
         raise _Unreadable from None
+
+
+def _entrywise_source(wiring: Wiring, output: Output, anchors: Collection[Output]) -> Output:
+    while output not in anchors:
+        operation, sources = (
+            wiring.operations[output[0]],
+            {*filter(None, wiring.sources[output[0]])},
+        )
+        is_entrywise = operation.flips or operation.is_pointwise or operation.selects
+        if not is_entrywise or len(sources) != 1 or not wiring.takes_data[min(sources)[0]]:
+            break
+        (output,) = sources
+    return output
 
 
 class Labels(NamedTuple):
@@ -137,18 +148,9 @@ class Terms:
     def __init__(self, graph: Graph, reduction: Reduction, anchors: Collection[Output]) -> None:
         wiring, self.reduction, self.inputs = graph.wiring, reduction, reduction.inputs
         is_custom = reduction.vertex != ROOT and graph.node(reduction.vertex).is_custom
-        while len(self.inputs) == 1 and self.inputs[0] not in anchors and not is_custom:
-            operation, sources = (
-                wiring.operations[self.inputs[0][0]],
-                {*wiring.sources[self.inputs[0][0]]} - {None},
-            )
-            if len(sources) != 1 or not (
-                operation.flips or operation.is_pointwise or operation.selects
-            ):
-                break
-            if not (source := sources.pop()) or not wiring.takes_data[source[0]]:
-                break
-            self.inputs = [source]
+        if len(self.inputs) == 1 and not is_custom:
+            self.inputs = [_entrywise_source(wiring, self.inputs[0], anchors)]
+        self._inner: list[Terms] | None = None
         above = wiring.above(self.inputs, anchors)
         self.anchors, self._every_anchor = [each for each in above if each in anchors], anchors
         inside = {vertex for vertex, _ in self.anchors}
@@ -162,7 +164,7 @@ class Terms:
         )
 
     def inner(self, graph: Graph) -> "list[Terms]":
-        if "_inner" not in vars(self):
+        if self._inner is None:
             found = inner_reductions(graph, self.reduction) or []
             self._inner = [Terms(graph, each, self._every_anchor) for each in found]
         return self._inner

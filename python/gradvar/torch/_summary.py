@@ -1,0 +1,175 @@
+"""From a step's statistics to its report. The host waits for the device once."""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradvar._core import SignalToNoise, snr_from_totals
+from gradvar.torch._collectives import all_reduce
+from gradvar.torch._measure import Summed, totals_of
+from gradvar.torch._messages import BY_BATCHES, UNSEEN, Refusal
+from gradvar.torch._parallel import Layout
+from gradvar.torch._report import ParameterReport, Report, Unfinished
+from gradvar.torch._stats import Statistics
+
+_LARGEST_SNR_WITHOUT_VARIANCES = 1e4
+# With variances, the noise is a difference of totals only where those are within this factor of it.
+_MOST_CANCELLATION = 4
+# (sum of |g|^2)^2 / sum of |g|^4 counts the samples that carry the norms: a third or more of
+# Gaussian ones.
+_LEAST_CARRYING_SHARE, _ENOUGH_CARRIERS = 0.2, 1000
+
+_TOO_FEW_SAMPLES = (
+    "an SNR needs at least 2 samples, and this step had {}; call step() after backward(), with a "
+    "larger or an accumulated batch, or with samples= if a row holds several"
+)
+_TOO_FEW_BATCHES = (
+    'unit="batch" needs at least 2 backward passes per step, over all ranks, and this step had {}; '
+    "split the batch, and call backward() on each part"
+)
+_COUPLED = (
+    "each term of the loss draws on the whole batch, as in a contrastive loss, so only whole "
+    "batches can be measured, and that takes two; split the batch, and call backward() on each part"
+)
+_BLURRED = "the gradients are so alike that rounding blurs their noise; use variance=True"
+
+
+class _OnHost(NamedTuple):
+    """Over all ranks. Each list has an entry for each parameter.
+
+    Attributes:
+        units: the gradients that were told apart, which are those of samples or of whole batches.
+        energies: the sum of their squared norms.
+        squares: the sum of the squares of those, and last the same for the whole model.
+        totals: those of `Running.summed`.
+        scale: a GradScaler's.
+    """
+
+    samples: int
+    units: int
+    is_early: bool
+    is_finite: bool
+    flagged: list[float]
+    energies: list[float]
+    squares: list[float]
+    totals: list[list[float]]
+    scale: float
+
+    def snr(self, mean: float, spread: float, energy: float, square: float) -> SignalToNoise:
+        carriers = energy * energy / square if square else math.inf
+        is_heavy = carriers < min(_LEAST_CARRYING_SHARE * self.units, _ENOUGH_CARRIERS)
+        return snr_from_totals(self.samples, self.units, mean, spread, is_heavy)
+
+
+def _read(
+    statistics: Statistics, scale: Tensor | float, group: Any, layouts: Mapping[str, Layout]
+) -> tuple[_OnHost, Tensor]:
+    """And the squared norms of this rank's samples, which stay on the device."""
+    names, device, samples = list(statistics.parameters), statistics.device, statistics.samples
+    norms, squared_sums = statistics.norms()
+    whole_norms, size = norms.sum(dim=0), len(names)
+    # All is filled on the device: a copy to it would wait.
+    counts = torch.zeros(3 + size, dtype=torch.float64, device=device)
+    own_counts = [samples, norms.shape[1], int(statistics.is_early)]
+    for row, name in enumerate(names, 3):
+        if name in statistics.refused:
+            counts[row] = 1
+        elif flags := statistics.running[name].flags:
+            counts[row] = functools.reduce(torch.logical_or, (flag.to(device) for flag in flags))
+    rows = [Summed(norms, is_linear=True), Summed(norms), Summed.whole(whole_norms)]
+    shared = [counts, totals_of(rows, device)]
+    if group is not None:
+        counts[0], counts[1], counts[2] = own_counts
+        shared = [torch.cat(shared)]
+        all_reduce(shared[0], group)
+
+    overall = shared[0][0] if group is not None else max(samples, 1)
+    totalled = [name for name in names if name not in layouts]
+    if group is None:
+        totalled = statistics.not_in_table(totalled)
+    rest = [statistics.totals(totalled, overall, group)] if totalled else []
+    if layouts:
+        totalled += layouts
+        rest.append(statistics.totals_of_shards(layouts, int(overall), group))
+    rest += [scale] if isinstance(scale, Tensor) else []
+    values = torch.cat([*shared, squared_sums, *(t.to(device).reshape(-1) for t in rest)]).tolist()
+    if group is None:
+        values[:3] = own_counts
+
+    stream = iter(values)
+    count, units, is_early = map(int, itertools.islice(stream, 3))
+    flagged, energies, squares, sums = (
+        [*itertools.islice(stream, length)] for length in (size, size, size + 1, size)
+    )
+    found = {name: [*itertools.islice(stream, 1 + statistics.variance)] for name in totalled}
+    totals = [found.get(name, [squared]) for name, squared in zip(names, sums, strict=True)]
+    is_finite, scale = all(map(math.isfinite, values)), float(next(stream, scale))
+    host = _OnHost(
+        count, units, bool(is_early), is_finite, flagged, energies, squares, totals, scale
+    )
+    return host, whole_norms
+
+
+def _means_and_spreads(statistics: Statistics, host: _OnHost) -> dict[str, list[float]]:
+    """For each parameter, |mean|^2 and the sum of the squared deviations."""
+    found, cancelled = {}, []
+    for name, energy, totals in zip(statistics.parameters, host.energies, host.totals, strict=True):
+        if len(totals) == 1:
+            mean = totals[0] * (statistics.running[name].factor / host.samples) ** 2
+            totals = [mean, max(energy - host.samples * mean, 0)]
+            if statistics.variance and energy > _MOST_CANCELLATION * totals[1]:
+                cancelled.append(name)
+        found[name] = totals
+    if cancelled:
+        pairs = statistics.totals(cancelled, host.samples, None).view(-1, 2).tolist()
+        found.update(zip(cancelled, pairs, strict=True))
+    return found
+
+
+def report_of(
+    statistics: Statistics,
+    factor: float,
+    scale: Tensor | float,
+    group: Any,
+    layouts: Mapping[str, Layout],
+    by_batches: bool,
+) -> Report | None:
+    """None if it is early on any rank, or a gradient is not finite. The gradients still lack
+    `factor`, and have a scaler's `scale` too many."""
+    host, whole_norms = _read(statistics, scale, group, layouts)
+    names, way_out = list(statistics.parameters), "" if by_batches else BY_BATCHES
+    statistics.is_early = host.is_early
+    if statistics.refused:
+        raise Refusal(statistics.refused, way_out)
+    if host.is_early or not host.is_finite:
+        return None
+    if short := list(itertools.compress(names, host.flagged)):
+        raise Refusal(dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")), way_out)
+    if host.units < 2 and statistics.has_whole_batches and not by_batches:
+        raise Refusal(dict.fromkeys(names, _COUPLED))
+    if host.units < 2:
+        raise ValueError((_TOO_FEW_BATCHES if by_batches else _TOO_FEW_SAMPLES).format(host.units))
+
+    factor /= host.scale
+    parameters, means, spreads = {}, 0.0, 0.0
+    for row, (name, (mean, spread)) in enumerate(_means_and_spreads(statistics, host).items()):
+        mean, spread, moments = mean * factor**2, spread * factor**2, None
+        means, spreads = means + mean, spreads + spread
+        if statistics.variance:
+            wrap = layouts[name].like_the_parameter if name in layouts else None
+            factors = [factor, factor**2 / (host.units - 1)]
+            moments = Unfinished(statistics.running[name].finished, factors, wrap)
+        snr = functools.partial(host.snr, mean, spread, host.energies[row], host.squares[row])
+        parameters[name] = ParameterReport(snr, moments)
+    whole = host.snr(means, spreads, sum(host.energies), host.squares[-1])
+    is_alike = whole.plugin * host.samples / host.units > _LARGEST_SNR_WITHOUT_VARIANCES
+    if is_alike and not statistics.variance:
+        warnings.warn(_BLURRED, RuntimeWarning, stacklevel=3)
+    has_norms = not (statistics.has_whole_batches or by_batches)
+    return Report(whole, whole_norms * factor**2 if has_norms else None, parameters)
