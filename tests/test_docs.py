@@ -18,7 +18,7 @@ EXAMPLES = {
 
 
 # That page's examples wait for torch.compile.
-@pytest.mark.parametrize("page", quick_and_slow(EXAMPLES, *EXAMPLES.keys() - {"pytorch.md"}))
+@pytest.mark.parametrize("page", quick_and_slow(EXAMPLES, *EXAMPLES.keys() - {"large-models.md"}))
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)  # or what a page draws would depend on the tests before it

@@ -27,6 +27,13 @@ STEPS = {
     "shares of eight tokens": ([1, 3], lambda y: y.sum() / torch.tensor(8), 0.5),
     "half a mean": ([4], lambda y: 0.5 * y.mean(), 0.5),
     "half a sum": ([4], lambda y: 0.5 * y.sum(), 0.5),
+    "a hundredth of a sum": ([4], lambda y: 0.01 * y.sum(), 0.01),
+    "a sum that is halved": ([4], lambda y: y.sum() / 2, 0.5),
+    "thirds of sums": ([2, 1, 1], lambda y: y.sum() / 3, 1),
+    "a mean over fewer tokens than rows": ([4], lambda y: y.sum() / 3, 4 / 3),
+    "a mean over one token": ([4], lambda y: y.sum() / torch.tensor(1), 4),
+    "a weighted sum before a sum": ([4], lambda y: 0.1 * y.sum() + y.sum(), 1.1),
+    "a weighted sum before the mean": ([4], lambda y: 0.5 * y.sum() + y.mean(), 3),
     "a third of accumulated means": ([2, 2], lambda y: y.mean() / 3 / 2, 1 / 3),
     "a sum beside the mean": ([4], lambda y: y.sum() + y.mean(), 5),
 }
@@ -43,6 +50,13 @@ def test_1_3_5_7(name, has_scaler):
     assert (report.squared_norms / factor**2).tolist() == pytest.approx([1, 9, 25, 49])
     assert report.snr.noise / factor**2 == pytest.approx(20 / 3)
     assert report.parameters["weight"].mean.item() == pytest.approx(4 * factor)
+
+
+@pytest.mark.parametrize("weight", [1, 1 / 4])
+def test_a_sum_or_a_mean_by_the_gradient_that_is_passed(weight):
+    with Monitor(model := unit()) as monitor:
+        model(INPUTS).backward(torch.full((4, 1), weight, dtype=torch.float32))
+        assert monitor.step().squared_norms.tolist() == pytest.approx([1, 9, 25, 49])
 
 
 def test_a_weight_on_one_pass_is_part_of_its_loss():

@@ -100,6 +100,31 @@ def test_one_pair_in_each_pass():
         assert_report(monitor.step(), expected, False)
 
 
+def test_a_call_for_each_sample():
+    def losses(model, x):
+        return torch.cat([model(row[None]).log_softmax(1)[:, 0] for row in x])
+
+    check(mlp(), losses, torch.randn(6, 5))
+
+
+def test_calls_that_hand_on_a_state_are_one_sample():
+    def total(cell, steps):
+        states = [torch.zeros(1, 2, dtype=steps.dtype)]
+        for x in steps:
+            states.append(cell(x[None], states[-1]))
+        return torch.cat(states[1:]).square().sum()
+
+    whole = Model(
+        lambda s, x: torch.stack([total(s.net, each) for each in x]), net=nn.GRUCell(5, 2)
+    )
+    sequences = torch.randn(3, 4, 5)
+    expected = {n[4:]: g for n, g in by_loss(whole, (sequences,), lambda each: each).items()}
+    with Monitor(whole.net) as monitor:
+        for each in sequences:
+            total(whole.net, each).backward()
+        assert_report(monitor.step(), expected, False)
+
+
 def test_two_calls_on_the_same_rows():
     with Monitor(model := unit()) as monitor:
         (model(column(1, 3)) + model(column(1, 3))).mean().backward()
@@ -312,6 +337,20 @@ def test_samples_needs_a_call_and_the_way_out_works():
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_in_its_default_layout(kind, shape):
     check(kind(3, 4), lambda model, x: squared_error(model(x)[0], 1), torch.randn(shape))
+
+
+@pytest.mark.parametrize(
+    "pooled",
+    [
+        lambda y: squared_error(y.mean(0)),
+        lambda y: functional.ctc_loss(
+            y.log_softmax(2), torch.ones(6, 2, dtype=int), [9] * 6, [2] * 6, reduction="none"
+        ),
+    ],
+    ids=["mean", "ctc"],
+)
+def test_time_steps_that_only_the_loss_pools(pooled):
+    check(mlp(), lambda model, x: pooled(model(x)), torch.randn(9, 6, 5))
 
 
 @pytest.mark.parametrize(

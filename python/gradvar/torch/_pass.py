@@ -137,7 +137,7 @@ class Pass:
         if backward.operations not in self._setup.proved and not self._is_whole:
             self._proof = Proof()
         try:
-            backward.follow_loss(self._is_whole)
+            backward.follow_loss(request.gradients, self._is_whole)
         except Exception as error:
             backward.refuse(error)
         return True

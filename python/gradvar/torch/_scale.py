@@ -27,16 +27,23 @@ class Weight(NamedTuple):
     samples: int
     is_mean: bool
     is_sum: bool
-    factors: list[float]
+    factors: list[Factor]
     written: tuple[Factor, ...]
     factor: float = 1.0
 
     @property
     def product(self) -> float:
-        return math.prod(self.factors)
+        return math.prod(each.value for each in self.factors)
 
     def has(self, *values: float) -> bool:
-        return any(_is_near(each, value) for each in self.factors for value in values)
+        return any(_is_near(each.value, value) for each in self.factors for value in values)
+
+    def is_share(self, accumulation: float, samples: int) -> bool:
+        """Whether a sum is divided by more than `accumulation`, as its part of a mean is."""
+        rest = list(self.factors)
+        if accumulation != 1 and self.has(1 / accumulation):
+            rest.remove(next(each for each in rest if _is_near(each.value * accumulation, 1)))
+        return any(each.is_count or _is_near(each.value * samples, 1) for each in rest)
 
 
 def _divisor_of_mean(scaling: Scaling, divisions: list[Factor], samples: int) -> Factor | None:
@@ -59,12 +66,10 @@ class Weights:
 
     def of(self, scaling: Scaling, samples: int) -> Weight:
         # A loss that is multiplied by the number of ranks only undoes their averaging.
-        undoing = next((each for each in scaling.factors if each.value == self._world), None)
+        undoing = next((each for each in scaling.factors if each.value == self._world > 1), None)
         factors = [each for each in scaling.factors if each is not undoing]
-        divisions, kind = (
-            [each for each in factors if each.value < 1],
-            self._reduction or scaling.reduction,
-        )
+        divisions = [each for each in factors if each.value <= 1]
+        kind = self._reduction or scaling.reduction
         is_sum = kind == "sum" or (not kind and any(each.is_tensor for each in divisions[:1]))
         if self._reduction:
             is_mean = not is_sum
@@ -74,7 +79,7 @@ class Weights:
         else:
             is_weighted = any(each.is_tensor for each in factors)
             is_mean = not is_weighted or any(not each.is_tensor for each in divisions)
-        weight = Weight(samples, is_mean, is_sum, [each.value for each in factors], scaling.factors)
+        weight = Weight(samples, is_mean, is_sum, factors, scaling.factors)
         first = self.passes[0] if self.passes else weight
         if is_sum and first.is_sum and first.is_mean != is_mean and not self._reduction:
             if first.written == weight.written:  # a common divisor happens to be one pass's size
@@ -83,9 +88,8 @@ class Weights:
                 weight, is_mean = weight._replace(is_mean=True), True
         if not is_mean:
             return weight
-        if weight is not first and _is_near(
-            weight.product / samples, first.product / first.samples
-        ):
+        is_alike = _is_near(weight.product / samples, first.product / first.samples)
+        if is_alike and weight is not first:  # they weigh each sample as one mean would
             return weight._replace(factor=first.factor)
         return weight._replace(factor=samples / (undoing.value if undoing else 1))
 
@@ -96,24 +100,16 @@ class Weights:
         first, count, given = self.passes[0], len(self.passes), 1 / (loss_scale or 1)
         samples = sum(each.samples for each in self.passes)
         is_one_mean = _is_near(sum(each.product for each in self.passes), 1)
-        is_divided = count > 1 and all(p.has(1 / count, p.samples / samples) for p in self.passes)
         if first.is_mean:
-            total = (
-                sum(each.samples / each.factor for each in self.passes)
-                * first.factor
-                / first.samples
-            )
-            return (
-                total if (is_one_mean or is_divided) and not loss_scale else total / count * given
-            ), 0
-        is_divided = (
-            count > 1 and all(each.has(1 / count) for each in self.passes) and not loss_scale
-        )
-        removed = 1 / count if is_divided else 1 / given if first.has(1 / given) else 1
-        if self._reduction or (
-            first.is_sum and first.product / removed * samples / count > 1 - 1e-5
-        ):
-            return (count if is_divided else given), 0
+            total = sum(each.samples / each.factor for each in self.passes)
+            total *= first.factor / first.samples
+            is_divided = all(each.has(1 / count, each.samples / samples) for each in self.passes)
+            is_joint = (is_one_mean or (is_divided and count > 1)) and not loss_scale
+            return total if is_joint else total / count * given, 0
+        is_divided = count > 1 and all(each.has(1 / count) for each in self.passes)
+        accumulation = count if is_divided and not loss_scale else given
+        if self._reduction or (first.is_sum and not first.is_share(accumulation, samples)):
+            return accumulation, 0
         # Each is a share of the step's mean, unless each pass had a divisor or a weight to itself.
         are_equal = all(_is_near(each.product, first.product) for each in self.passes)
         is_shared = are_equal if first.is_sum else is_one_mean or not are_equal

@@ -125,14 +125,17 @@ class Backward:
         self.loss = Loss(self.graph, self.graph.wiring.links(ROOT), calls, self._run.plan.readings)
         return self.loss
 
-    def follow_loss(self, is_whole: bool) -> None:
-        """With `is_whole` it only counts the samples."""
+    def follow_loss(self, gradients: Sequence[Tensor | None], is_whole: bool) -> None:
+        """`gradients` are the roots'. With `is_whole` it only counts the samples."""
         assert self.loss
         samples = None
         if is_whole or not self.loss.is_compiled:
             samples = self.loss.batch() if is_whole else self.loss.samples()
         if main := (samples and samples.main) or next(iter(self.loss.reductions), None):
             self.scaling = scaling_of(self.graph, main)
+            given = gradients[main.path[0][1]] if main.vertex == ROOT else None
+            if given is not None and given.eq(1).all():  # as in losses.backward(ones)
+                self.scaling = self.scaling._replace(reduction="sum")
         if samples:
             self._adopt(samples)
             if samples.is_one_term:  # the samples' own losses are added up

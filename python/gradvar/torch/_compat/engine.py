@@ -29,6 +29,7 @@ class Request(NamedTuple):
     """A backward pass that is about to run. It `accumulates` if it is a backward()."""
 
     roots: Sequence[Any]
+    gradients: Sequence[Tensor | None]
     inputs: Sequence[Any]
     accumulates: bool
 
@@ -52,7 +53,8 @@ _patches = contextlib.ExitStack()
 def _run_backward(run: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     names = "tensors grad_tensors keep_graph create_graph inputs allow_unreachable accumulate_grad"
     given = dict(zip(names.split(), arguments, strict=False)) | keywords
-    request = Request(given["tensors"], given.get("inputs") or (), given["accumulate_grad"])
+    inputs = given.get("inputs") or ()
+    request = Request(given["tensors"], given["grad_tensors"], inputs, given["accumulate_grad"])
     with contextlib.ExitStack() as around:
         for listener in list(_listeners):
             listener.before_backward(request, around)

@@ -34,6 +34,7 @@ class _Source(NamedTuple):
     call: int | None
     candidate: int
     anchors: list[rows.Anchor]
+    verdict: Verdict = Verdict.DOUBTED
 
 
 @dataclass
@@ -165,9 +166,23 @@ class Loss:
     # ---- What follows runs once for a plan
 
     def _read(self) -> _Reading:
+        """A loss that couples the likeliest rows may only pool them, as it does time steps."""
+        reading = self._read_from(0)
+        with contextlib.suppress(NoPerSampleGradient):
+            has_others = self.has_call and all(len(call.candidates) > 1 for call in self.calls)
+            if has_others and self._grouped(reading).claims is None:
+                other = self._read_from(1)
+                is_free = all(each.verdict == Verdict.FREE for each in other.sources)
+                if is_free and self._grouped(other).claims is not None:
+                    return other
+        return reading
+
+    def _read_from(self, first: int) -> _Reading:
+        """`first` is the first of the calls' candidates to be tried."""
         graph, failures = self._graph, list[NoPerSampleGradient]()
         outputs = {at: r for at, r in self._results.items() if graph.shape(at) or r.call.size == 1}
-        sources, are_tables = self._sources_in(outputs, failures)
+        sources = self._sources_in(outputs, first, failures)
+        are_tables = all(map(self._is_table, sources))
 
         anchors = {at for source in sources for at, _ in source.anchors}
         found = [Terms(graph, each, anchors) for each in self.reductions if each.inputs]
@@ -177,7 +192,7 @@ class Loss:
             is_reached = anchors.intersection(graph.wiring.above(reduction.inputs))
             if not is_reached and self._needs_rows(reduction, explained, outputs):
                 try:
-                    sources.append(self._source_for(reduction, sources))
+                    sources.append(self._source_for(reduction, sources, first))
                     anchors.update(at for at, _ in sources[-1].anchors)
                 except NoPerSampleGradient as error:
                     failures.append(as_refusal(error))
@@ -195,26 +210,29 @@ class Loss:
         return reading
 
     def _sources_in(
-        self, outputs: dict[Output, Result], failures: list[NoPerSampleGradient]
-    ) -> tuple[list[_Source], bool]:
-        """Those of the calls' own outputs, and whether all look like tables of similarities."""
+        self, outputs: dict[Output, Result], first: int, failures: list[NoPerSampleGradient]
+    ) -> list[_Source]:
+        """Those of the calls' own outputs."""
         graph, wiring, nearest = self._graph, self._graph.wiring, list(outputs)
         if any(each.inputs for each in self.reductions):  # or else the loss is hidden
             above = wiring.above(map(wiring.target, wiring.links(ROOT)), outputs)
             nearest = [at for at in above if at in outputs]
-        sources, are_tables = [], True
+        sources = []
         for place, call in enumerate(self.calls):
-            if not (own := {at: outputs[at] for at in nearest if outputs[at].call is call}):
-                continue
-            try:
-                choice = rows.Search(graph, call, [*own], own).choice(range(len(call.candidates)))
-            except NoPerSampleGradient as error:
-                failures.append(as_refusal(error))
-                continue
-            sources.append(_Source(place, choice.candidate, choice.anchors))
-            count, shape = self._rows(sources[-1]).number, graph.shape(choice.anchors[0].output)
-            are_tables &= shape.count(count) > 1 and choice.verdict == Verdict.DOUBTED
-        return sources, are_tables
+            if own := {at: outputs[at] for at in nearest if outputs[at].call is call}:
+                search = rows.Search(graph, call, list(own), own)
+                try:
+                    sources.append(
+                        _Source(place, *search.choice(range(first, len(call.candidates))))
+                    )
+                except NoPerSampleGradient as error:
+                    failures.append(as_refusal(error))
+        return sources
+
+    def _is_table(self, source: _Source) -> bool:
+        """Of similarities, as CLIP returns."""
+        count, shape = self._rows(source).number, self._graph.shape(source.anchors[0].output)
+        return shape.count(count) > 1 and source.verdict == Verdict.DOUBTED
 
     def _needs_rows(
         self, reduction: Reduction, explained: set[int] | None, outputs: dict[Output, Result]
@@ -232,7 +250,7 @@ class Loss:
         has_weights = any(s and not takes_data[s[0]] for v in own for s in wiring.sources[v])
         return has_weights and not any(each in outputs for each in above)
 
-    def _source_for(self, reduction: Reduction, known: list[_Source]) -> _Source:
+    def _source_for(self, reduction: Reduction, known: list[_Source], first: int) -> _Source:
         """For a reduction that comes through no output with an entry per row."""
         graph, inputs = self._graph, reduction.inputs
         passed = [(vertex, 0) for vertex, _ in reduction.path] + graph.wiring.above(inputs)
@@ -240,10 +258,12 @@ class Loss:
         if calls and calls[0].candidates:
             call, place = calls[0], self.calls.index(calls[0])
             chosen = [source.candidate for source in known if source.call == place]
-            candidates = chosen[:1] or range(1 if self._is_inside_call else len(call.candidates))
+            candidates = chosen[:1] or range(
+                first, 1 if self._is_inside_call else len(call.candidates)
+            )
             try:
                 choice = rows.Search(graph, call, inputs, {}).choice(candidates)
-                return _Source(place, choice.candidate, choice.anchors)
+                return _Source(place, *choice)
             except NoPerSampleGradient:
                 # A flat list of indices is no batch, and a call outside the graph only a hint.
                 is_binding = self.has_call and not call.is_index_list

@@ -132,11 +132,14 @@ def _meeting(graph: Graph, rows: AllRows, terms: Terms) -> _Meeting | None:
 
 
 def _main(graph: Graph, meetings: list[_Meeting]) -> _Meeting:
-    """The first, but a bare sum that is added to a mean does not make the loss a sum."""
-    first = meetings[0].terms.reduction
-    if kind_of(graph, first) == "sum" and not scaling_of(graph, first).factors:
-        return next((each for each in meetings if each.is_mean), meetings[0])
-    return meetings[0]
+    """The first that is a mean of some kind. A sum beside it does not make the loss a sum."""
+
+    def is_mean(reduction: Reduction) -> bool:
+        scaling = scaling_of(graph, reduction)
+        return scaling.reduction != "sum" or any(each.is_count for each in scaling.factors)
+
+    means = (each for each in meetings if is_mean(each.terms.reduction))
+    return next(means, meetings[0]) if len(meetings) > 1 else meetings[0]
 
 
 def _numbered(meetings: Sequence[_Meeting], calls: Ids) -> Ids:

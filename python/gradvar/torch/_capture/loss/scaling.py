@@ -12,10 +12,11 @@ from gradvar.torch._compat import engine, tensors
 
 
 class Factor(NamedTuple):
-    """A positive constant. One that was a tensor is likely a count of tokens."""
+    """A positive constant. It `is_count` if it may be one over a number of samples or tokens."""
 
     value: float
     is_tensor: bool
+    is_count: bool
 
 
 class Scaling(NamedTuple):
@@ -66,7 +67,12 @@ def _factor_at(graph: Graph, link: Link) -> Factor | None:
         return None
     if isinstance(constant, Tensor) and constant.numel() != 1:
         return None
-    if (value := abs(float(constant))) == 1 or not 0 < value < math.inf:
-        return None
+    value = abs(float(constant))
     is_tensor = isinstance(constant, Tensor) and not tensors.is_python_number(constant)
-    return Factor(1 / value if is_divisor else value, is_tensor)
+    if not 0 < value < math.inf or (value == 1 and not (is_tensor and is_divisor)):
+        return None
+    # Half a sum of squares is still a sum.
+    is_count = is_tensor or (
+        is_divisor and value > 2 and math.isclose(value, round(value), rel_tol=1e-5)
+    )
+    return Factor(1 / value if is_divisor else value, is_tensor, is_count)

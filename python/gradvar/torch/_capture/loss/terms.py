@@ -180,7 +180,8 @@ class Terms:
             except _Unreadable:
                 is_readable = False
                 continue
-            if any({*found.at[each].axes} & {*rows[each].axes} for each in found.at):
+            runs_along_rows = any({*found.at[each].axes} & {*rows[each].axes} for each in found.at)
+            if runs_along_rows or self._lists_calls(graph, rows, found):
                 carrying.append(found)
         if len(carrying) == 1 or not (carrying or is_readable):
             return next(iter(carrying), None)
@@ -193,6 +194,14 @@ class Terms:
             return self._spread(graph, SampleIndex(ids))
         except _Unreadable:
             return None
+
+    def _lists_calls(self, graph: Graph, rows: Mapping[Output, SampleIndex], found: Labels) -> bool:
+        """Whether the labels set calls of one row each apart, none of which feeds another."""
+        labels = {int(each.ids.max()) for each in found.at.values()} - {NO_SAMPLE}
+        if len(labels) < 2 or any(rows[each].axes for each in self.anchors):
+            return False
+        feeding = (source for vertex, _ in self.anchors for source in graph.wiring.sources[vertex])
+        return not any(each in rows for each in graph.wiring.above(filter(None, feeding)))
 
     def _spread(self, graph: Graph, labels: SampleIndex) -> Labels:
         while True:

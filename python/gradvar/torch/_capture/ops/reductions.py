@@ -45,7 +45,11 @@ def _entrywise(edge: Edge, index: SampleIndex) -> SampleIndex:
     return moves.broadcast(edge, index) if edge.output_shape else _reduced(edge, index)
 
 
-register("NllLoss", "NllLoss2D", "MultiMarginLoss", move=_class_scores, reduction=_as_asked)
+register(
+    *("NllLoss", "NllLoss2D", "MultiMarginLoss", "MultilabelMarginLoss"),
+    move=_class_scores,
+    reduction=_as_asked,
+)
 register(
     *("MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss"),
     *("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"),
