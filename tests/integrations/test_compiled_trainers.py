@@ -47,15 +47,21 @@ def test_lightning(style, compiled, graphs):
     counts = []
 
     class Counting(lightning.Callback):
-        def on_train_epoch_end(self, *_):
-            counts.append(graphs())
+        """In training alone: an old Lightning recompiles its validation by itself."""
+
+        def on_train_batch_start(self, *_):
+            self.before = graphs()
+
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.current_epoch:
+                counts.append(graphs() == self.before)
 
     make, callback = partial(lightning_runs.Module, style), for_lightning.MonitorCallback(every=3)
     options = {"max_epochs": 4, "others": [Counting()], "accumulate_grad_batches": 6}
     trainer = lightning_runs.fitted(lambda: compiled(make()), callback, **options)
     lightning_runs.check(trainer, make, [0, 3])
-    assert counts[0][0] > 0
-    assert counts == [counts[0]] * 4
+    assert graphs()[0] > 0
+    assert counts == [True] * 3 * trainer.num_training_batches
     assert_unhooked(trainer.lightning_module)
 
 

@@ -59,6 +59,15 @@ def test_a_sum_or_a_mean_by_the_gradient_that_is_passed(weight):
         assert monitor.step().squared_norms.tolist() == pytest.approx([1, 9, 25, 49])
 
 
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_short_last_group_is_known_by_the_whole_ones(reduce):
+    with Monitor(model := unit()) as monitor:
+        for sizes in ([1, 1, 2], [2, 2], [4]):
+            for batch in INPUTS.split(sizes):
+                (reduce(model(batch)) / 3).backward()
+            assert monitor.step().squared_norms.tolist() == pytest.approx([1, 9, 25, 49])
+
+
 def test_a_weight_on_one_pass_is_part_of_its_loss():
     with Monitor(model := unit()) as monitor:
         model(INPUTS[:3]).mean().backward()

@@ -88,8 +88,12 @@ class MonitorCallback(Measuring, TrainerCallback):
         trainer = _running_trainer(state)
         _refuse_unknown_factors(trainer)
         self._check_scaler(trainer.accelerator.scaler)
-        self.monitor, self._saved = None, state.stateful_callbacks.get(_KEY, {})
+        self._saved, self.monitor = state.stateful_callbacks.get(_KEY, {}), None
         self._start(trainer.model, state.global_step, [trainer.optimizer])
+        assert self.monitor
+        self.monitor._accumulation = (
+            args.gradient_accumulation_steps
+        )  # a run may have no whole step
         wrapper = functools.partial(self._training_step, trainer, state)
         self._run.enter_context(_wrapped(trainer, "training_step", wrapper))
 

@@ -130,6 +130,7 @@ class Monitor:
         self._calls = Calls(axis, samples)
         self._closed = self._ranks_agree = False
         self._steps = self._pauses = self.overflowed = 0
+        self._accumulation = 1  # the passes of a whole step, as far as is known
         self._window, self._words = Window(), ""
         self.routes: dict[str, str] = {}
         self._told_of_loops: set[str] = set()
@@ -235,8 +236,14 @@ class Monitor:
         usual = "batch" if by_batches or statistics.has_whole_batches else "factors"
         routes = dict.fromkeys(statistics.fused, "fused") | dict.fromkeys(statistics.loops, "loop")
         self.routes = {n: routes.get(n, usual) for n in parameters if n not in statistics.refused}
+        self._accumulation = totals.weights.accumulation or self._accumulation
+        loss_scale = (
+            float(loss_scale)
+            if loss_scale
+            else totals.weights.short_groups_scale(self._accumulation)
+        )
         with torch.no_grad():
-            factor = totals.common_factor(loss_scale and float(loss_scale), group, bool(layouts))
+            factor = totals.common_factor(loss_scale, group, bool(layouts))
             report = report_of(statistics, factor, totals.loss_scale, group, layouts, by_batches)
         if report is None:
             self.overflowed += not statistics.is_early
@@ -307,9 +314,8 @@ class _Listener:
                 step.fail(as_refusal(error))
 
     def before_function(
-        self, arguments: Sequence[Any], around: ExitStack
-    ) -> Callable[[Any], None] | None:
+        self, metadata: dict[Any, Any], arguments: Sequence[Any], around: ExitStack
+    ) -> None:
         monitor = self._monitor
-        if monitor._pauses or monitor._options.by_batches or engine.is_transformed():
-            return None
-        return watch_forward(arguments, monitor._selection.is_chosen, around)
+        if not (monitor._pauses or monitor._options.by_batches or engine.is_transformed()):
+            watch_forward(metadata, arguments, monitor._selection.is_chosen, around)

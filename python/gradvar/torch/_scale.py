@@ -93,6 +93,18 @@ class Weights:
             return weight._replace(factor=first.factor)
         return weight._replace(factor=samples / (undoing.value if undoing else 1))
 
+    @property
+    def accumulation(self) -> int | None:
+        """The number of passes, if each is divided by it."""
+        count = len(self.passes)
+        return count if count > 1 and all(each.has(1 / count) for each in self.passes) else None
+
+    def short_groups_scale(self, usual: int) -> float | None:
+        """An epoch's last step may have fewer passes, and still divide by the `usual` number."""
+        written = Factor(1 / usual, is_tensor=False, is_divisor=True)
+        is_short = len(self.passes) < usual and all(written in p.factors for p in self.passes)
+        return written.value if is_short else None
+
     def final(self, loss_scale: float | None) -> tuple[float, float]:
         """(a, b), for a factor of a + b times the mean number of samples on a rank."""
         if not self.passes:
@@ -106,8 +118,7 @@ class Weights:
             is_divided = all(each.has(1 / count, each.samples / samples) for each in self.passes)
             is_joint = (is_one_mean or (is_divided and count > 1)) and not loss_scale
             return total if is_joint else total / count * given, 0
-        is_divided = count > 1 and all(each.has(1 / count) for each in self.passes)
-        accumulation = count if is_divided and not loss_scale else given
+        accumulation = given if loss_scale else self.accumulation or 1
         if self._reduction or (first.is_sum and not first.is_share(accumulation, samples)):
             return accumulation, 0
         # Each is a share of the step's mean, unless each pass had a divisor or a weight to itself.

@@ -18,7 +18,7 @@ from gradvar.torch._capture.graph import Graph
 from gradvar.torch._capture.node import NodeRun
 from gradvar.torch._capture.parts import PerSample, wide_type
 from gradvar.torch._capture.sample_index import SampleIndex
-from gradvar.torch._compat import compiler, nodes, tensors
+from gradvar.torch._compat import compiler, tensors
 
 FROM_FORWARD = "gradvar: head"  # in the metadata of a node whose forward pass made the products
 
@@ -148,21 +148,23 @@ def factors_of(
 
 
 def watch_forward(
-    arguments: Sequence[Any], is_monitored: Callable[[Tensor], bool], around: contextlib.ExitStack
-) -> Callable[[Any], None] | None:
-    """Before a custom function's forward pass. What it returns takes that pass's result."""
+    metadata: dict[Any, Any],
+    arguments: Sequence[Any],
+    is_monitored: Callable[[Tensor], bool],
+    around: contextlib.ExitStack,
+) -> None:
+    """Before the forward pass of a custom function, whose node has that `metadata`."""
     given = [each for each in arguments if isinstance(each, Tensor)]
     weights = [each for each in given if each.ndim == 2 and is_monitored(each)]
-    if len(weights) != 1 or not torch.is_grad_enabled():
-        return None
-    watch = Watch((each for each in given if each is not weights[0]), *weights[0].shape)
+    if len(weights) != 1 or FROM_FORWARD in metadata:
+        return
+    others = (each for each in given if each is not weights[0])
+    metadata[FROM_FORWARD] = watch = Watch(others, *weights[0].shape)
     around.enter_context(compiler.eagerly())
     watch.start()
-    around.callback(watch.stop)
 
-    def note(result: Any) -> None:
-        loss = result[0] if isinstance(result, tuple) and result else result
-        if watch.logits is not None and isinstance(loss, Tensor) and loss.grad_fn:
-            nodes.metadata(loss)[FROM_FORWARD] = watch
-
-    return note
+    @around.callback
+    def stop() -> None:
+        watch.stop()
+        if watch.logits is None:
+            del metadata[FROM_FORWARD]

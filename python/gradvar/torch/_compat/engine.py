@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.autograd import Variable
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
 from gradvar.torch._compat.compiler import transparent, uncompiled
@@ -40,13 +41,15 @@ class Listener(Protocol):
     def before_backward(self, request: Request, around: contextlib.ExitStack) -> None: ...
 
     def before_function(
-        self, arguments: Sequence[Any], around: contextlib.ExitStack
-    ) -> Callable[[Any], None] | None:
-        """For a custom function. What it returns is called with that function's result."""
+        self, metadata: dict[Any, Any], arguments: Sequence[Any], around: contextlib.ExitStack
+    ) -> None:
+        """For the forward pass of a custom function, whose node has this `metadata`."""
 
 
 _listeners: "weakref.WeakKeyDictionary[Listener, None]" = weakref.WeakKeyDictionary()
 _patches = contextlib.ExitStack()
+_watched: set[type] = set()  # the custom functions whose `forward` is replaced just now
+_lock = threading.RLock()
 
 
 @uncompiled
@@ -62,21 +65,38 @@ def _run_backward(run: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
 
 
 @uncompiled
-def _watchers(arguments: Any, around: contextlib.ExitStack) -> list[Callable[[Any], None]]:
-    return [f for each in list(_listeners) if (f := each.before_function(arguments, around))]
+def _begin_function(node: Any) -> None:
+    """Function.apply cannot be patched: users keep aliases of it, and it may be written in C. But
+    it makes the node first, and only then looks up `forward`, which is replaced for this call."""
+    function, restore = node._forward_cls, contextlib.ExitStack()
+    is_wanted = torch.is_grad_enabled() and function.__name__ != "CompiledFunction"
+    if not is_wanted or torch.compiler.is_compiling():
+        return
+    forward = function.forward
+
+    @transparent
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        with _around_forward(node, arguments, restore):
+            return forward(*arguments, **keywords)
+
+    with _lock:
+        if function not in _watched:  # by another thread
+            _watched.add(function)
+            restore.callback(_watched.remove, function)
+            wrapper = staticmethod(functools.wraps(forward)(watched))
+            restore.enter_context(_replaced(function, "forward", wrapper))
 
 
-@transparent
-def _apply(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+@uncompiled
+def _around_forward(
+    node: Any, arguments: Sequence[Any], restore: contextlib.ExitStack
+) -> contextlib.ExitStack:
+    with _lock:
+        restore.close()
     around = contextlib.ExitStack()
-    watchers = [] if cls.__name__ == "CompiledFunction" else _watchers(arguments, around)
-    if not watchers:
-        return super(_SingleLevelFunction, cls).apply(*arguments, **keywords)
-    with around:
-        result = super(_SingleLevelFunction, cls).apply(*arguments, **keywords)
-    for watcher in watchers:
-        watcher(result)
-    return result
+    for listener in list(_listeners):
+        listener.before_function(node.metadata, arguments, around)
+    return around
 
 
 def _noting_its_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,8 +136,7 @@ def listen(listener: Listener, is_listening: bool) -> None:
         scaler = torch.amp.GradScaler
         _patches.enter_context(_replaced(Variable, "_execution_engine", engine()))
         _patches.enter_context(_replaced(scaler, "scale", _noting_its_scale(scaler.scale)))
-        # Below Function.apply, on which compiled code has guards and of which users keep aliases.
-        _patches.enter_context(_replaced(_SingleLevelFunction, "apply", classmethod(_apply)))
+        _patches.enter_context(_replaced(BackwardCFunction, "__init__", _begin_function))
 
 
 @contextlib.contextmanager

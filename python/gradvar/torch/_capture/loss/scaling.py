@@ -12,11 +12,17 @@ from gradvar.torch._compat import engine, tensors
 
 
 class Factor(NamedTuple):
-    """A positive constant. It `is_count` if it may be one over a number of samples or tokens."""
+    """A positive constant. It `is_divisor` if the loss was divided by its reciprocal."""
 
     value: float
     is_tensor: bool
-    is_count: bool
+    is_divisor: bool
+
+    @property
+    def is_count(self) -> bool:
+        """Whether it may be one over a number of samples or tokens. Half a sum is still a sum."""
+        is_whole = math.isclose(self.value * round(1 / self.value), 1, rel_tol=1e-5)
+        return self.is_tensor or (self.is_divisor and is_whole and self.value < 0.5)
 
 
 class Scaling(NamedTuple):
@@ -71,8 +77,4 @@ def _factor_at(graph: Graph, link: Link) -> Factor | None:
     is_tensor = isinstance(constant, Tensor) and not tensors.is_python_number(constant)
     if not 0 < value < math.inf or (value == 1 and not (is_tensor and is_divisor)):
         return None
-    # Half a sum of squares is still a sum.
-    is_count = is_tensor or (
-        is_divisor and value > 2 and math.isclose(value, round(value), rel_tol=1e-5)
-    )
-    return Factor(1 / value if is_divisor else value, is_tensor, is_count)
+    return Factor(1 / value if is_divisor else value, is_tensor, is_divisor)
