@@ -143,11 +143,12 @@ def _mixtral() -> nn.Module:
 
 
 CASES: dict[str, Callable[[], Case]] = {
+    # First: late in a long run its plain step has taken thrice as long, which flatters the ratio.
+    "GPT-2, host only": lambda: Case(_narrow_gpt2(), _text(4, 8), (1.5,), peers=False),
     "MLP": _mlp,
     "LeNet": _lenet,
     "GPT-2": lambda: Case(_gpt2(), _text(8, 128), (1.15, 1.35, 1.08, 1.2)),
     "Llama": lambda: Case(_llama(), _text(8, 128), (1.15, 1.35, 1.08, 1.2)),
-    "GPT-2, host only": lambda: Case(_narrow_gpt2(), _text(4, 8), (1.5,), peers=False),
     "GPT-2, new lengths": lambda: Case(
         _gpt2(), _text(8, *range(113, 144), 128), (1.2, 1.4, 1.12, 1.25)
     ),

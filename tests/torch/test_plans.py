@@ -8,7 +8,7 @@ from torch import nn
 
 from gradvar.torch import Monitor
 from gradvar.torch._capture import layers, ops, plan
-from torch_checks import Model, assert_report, by_loss, looped, mlp, train_step
+from torch_checks import Model, assert_report, by_loss, looped, train_step
 
 
 @pytest.fixture
@@ -75,7 +75,8 @@ def test_the_plans_are_bounded(walks):
 
 
 @pytest.mark.usefixtures("walks")
-def test_a_wrong_rule_fails_the_proof_in_every_step(monkeypatch):
+@pytest.mark.parametrize("width", [5, 600])
+def test_a_wrong_rule_fails_the_proof_in_every_step(width, monkeypatch):
     right = ops.operation("Addmm")
 
     def doubled(edge):
@@ -88,10 +89,11 @@ def test_a_wrong_rule_fails_the_proof_in_every_step(monkeypatch):
 
     wrong, find = dataclasses.replace(right, layer=doubled), ops.operation
     monkeypatch.setattr(ops, "operation", lambda name: wrong if name == "Addmm" else find(name))
-    with Monitor(model := mlp()) as monitor:
+    model = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+    with Monitor(model) as monitor:
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"for 0\.weight, 2\.weight: part of the"):
-                train_step(model, monitor, torch.randn(6, 5))
+                train_step(model, monitor, torch.randn(6, width))
 
 
 def test_a_hook_that_comes_later_is_seen_and_the_way_out_works():

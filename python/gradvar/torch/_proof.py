@@ -1,13 +1,36 @@
 """The check that a new plan's factors add up to the real gradients."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture import PerSample
+from gradvar._backend import _native, describe
+from gradvar.per_sample import PerSampleGradients
+from gradvar.torch._capture import PerSample, wide_type
 
 # Of a parameter's own size, past the rounding of bfloat16; and of the model's, for a parameter
 # whose gradient is nothing but rounding.
 _OWN, _WHOLE = 3e-2, 1e-3
+_MOST_FORMED = 2**18  # entries
+
+
+def _squared(values: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=wide_type(values))
+    return norm.double() ** 2
+
+
+def _squared_gap(gradients: PerSampleGradients, real: Tensor) -> Tensor:
+    """Between their sum and `real`. A large sum is not formed: its gap is that along `real`."""
+    if real.numel() <= _MOST_FORMED:
+        return _squared(gradients.sum().sub_(real))
+    direction = describe(real.to(getattr(torch, gradients._dtype)).contiguous(), "a gradient")
+    dots, squared = real.new_empty(len(gradients), dtype=torch.float64), _squared(real)
+    _native.dot(
+        direction.device, [gradients._terms], [direction.tensor], describe(dots, "dots").tensor
+    )
+    gap = (dots.sum() - squared) ** 2 / squared
+    return gap.where(squared > 0, 0)
 
 
 class Proof:
@@ -15,13 +38,14 @@ class Proof:
         self._squares: dict[str, Tensor] = {}  # the gap, and a bound on the sum
 
     def add(self, name: str, gradients: PerSample, real: Tensor) -> None:
-        gap, size = real.to_dense().reshape(-1), 0
-        gap = gap.to(torch.promote_types(gap.dtype, torch.float32), copy=True)
-        for first, block in gradients.blocks():
-            total = block.sum().reshape(-1)
-            gap[first : first + len(total)] -= total
+        real, end = real.to_dense().reshape(-1), 0
+        gap = size = real.new_zeros((), dtype=torch.float64)
+        for first, block in sorted(gradients.blocks(), key=lambda each: each[0]):
+            gap = gap + _squared(real[end:first])
+            end = first + math.prod(block.shape[1:])
+            gap = gap + _squared_gap(block, real[first:end].view(block.shape[1:]))
             size = size + len(block) * block.squared_norms().sum()
-        self._squares[name] = torch.stack([torch.linalg.vector_norm(gap).double() ** 2, size])  # type: ignore[list-item]
+        self._squares[name] = torch.stack([gap + _squared(real[end:]), size])
 
     def flags(self) -> dict[str, Tensor]:
         """Each is set, on the device, where they do not."""
