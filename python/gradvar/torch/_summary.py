@@ -146,7 +146,8 @@ def report_of(
     names, way_out = list(statistics.parameters), "" if by_batches else BY_BATCHES
     statistics.is_early = host.is_early
     if statistics.refused:
-        raise Refusal(statistics.refused, way_out)
+        do_serve = all(each.batches_serve for each in statistics.refused.values())
+        raise Refusal(statistics.refused, way_out if do_serve else "")
     if host.is_early or not host.is_finite:
         return None
     if short := list(itertools.compress(names, host.flagged)):

@@ -14,16 +14,17 @@ from torch import Tensor
 
 from gradvar.torch._capture import factors, heads, layers, loop, ops, probe
 from gradvar.torch._capture.graph import Graph
-from gradvar.torch._capture.node import NodeRun, NoPerSampleGradient, NotYet
+from gradvar.torch._capture.node import NodeRun, NoPerSampleGradient, NotYet, as_refusal
 from gradvar.torch._capture.parts import Factors, Part, PerSample, concatenated, wide_type
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Mixed, SampleIndex, joined
 from gradvar.torch._capture.walk import Mark, State
 
 Outcome = SampleIndex | PerSample | NoPerSampleGradient
 
-BATCH_NORM = (
+BATCH_NORM = NoPerSampleGradient(
     "BatchNorm in training mode mixes the samples; use eval mode or GroupNorm, or select the "
-    "parameters after the last one"
+    "parameters after the last one",
+    batches_serve=True,
 )
 _FEATURES = (
     "the axis that was taken for the samples holds a layer's features; say which axis counts them "
@@ -42,13 +43,13 @@ def propagate(graph: Graph, vertex: int, output: int, slot: int, index: State) -
         return index
     is_pooled = operation.pools_batch and operation.pools_batch(edge.node)
     if isinstance(index, Mark) or wiring.is_weight[vertex]:
-        return NoPerSampleGradient(BATCH_NORM) if is_pooled else Mark.SHARED
+        return BATCH_NORM if is_pooled else Mark.SHARED
     if index.sole == NO_SAMPLE or 0 in edge.output_shape or 0 in edge.input_shape:
         is_loss = edge.node.is_custom and not edge.output_shape and wiring.is_weight[above]
         return Mark.LATE if is_loss else SampleIndex.all_to(NO_SAMPLE, len(edge.input_shape))
     # Instance normalisation has the same node, but each of its channels keeps to one sample.
     if is_pooled and (edge.node.is_custom or index.differs_along(set(index.axes) - {1})):
-        return NoPerSampleGradient(BATCH_NORM)
+        return BATCH_NORM
     if wiring.is_weight[above]:
         features = operation.features if operation.is_linear else None  # of a dense layer
         if features and index.differs_along(features(edge)):
@@ -95,7 +96,7 @@ def gathered(arrived: Tensor | None, deliveries: Sequence[Delivery], samples: in
     total = PerSample()
     for _, gradient, outcome in deliveries:
         if isinstance(outcome, NoPerSampleGradient):
-            raise NoPerSampleGradient(*outcome.args)
+            raise as_refusal(outcome)
         if isinstance(outcome, SampleIndex):
             assert gradient is not None
             outcome = factors.whole(outcome, samples, gradient)
@@ -221,7 +222,7 @@ def from_shared(
     """For a node that is part of a function which all samples share."""
     operation, inherited = graph.wiring.operations[vertex], PerSample()
     if operation.pools_batch and operation.pools_batch(run.node):
-        raise NoPerSampleGradient(BATCH_NORM)
+        raise as_refusal(BATCH_NORM)
     for each in shared.values():
         inherited.add(PerSample([], each.flags, each.looped))
     shared = {output: each for output, each in shared.items() if each.parts}

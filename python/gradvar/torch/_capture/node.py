@@ -18,7 +18,15 @@ class NoPerSampleGradient(Exception):
     """The one way to say so. Its message has the cause, and a way out.
 
     It is raised, and it also travels through a graph in place of a gradient's sample index.
+    With `batches_serve`, whole batches are another way out.
     """
+
+    def __init__(self, reason: str, batches_serve: bool = False) -> None:
+        super().__init__(reason, batches_serve)
+        self.reason, self.batches_serve = reason, batches_serve
+
+    def __str__(self) -> str:
+        return self.reason
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, NoPerSampleGradient) and self.args == other.args
@@ -34,10 +42,12 @@ def as_refusal(error: Exception) -> NoPerSampleGradient:
     if isinstance(error, nodes.SideEffectError):
         return NoPerSampleGradient(
             f"a custom autograd.Function on the way calls {error}() in its backward; write it with "
-            "PyTorch's own operations, or with torch.utils.checkpoint"
+            "PyTorch's own operations, or with torch.utils.checkpoint",
+            batches_serve=True,
         )
     return NoPerSampleGradient(
-        f"gradvar could not follow the samples ({type(error).__name__}: {error})"
+        f"gradvar could not follow the samples ({type(error).__name__}: {error})",
+        batches_serve=True,
     )
 
 

@@ -55,7 +55,7 @@ class _Listener:
     def __init__(self, outer: Run, vertex: int, arriving: Mapping[int, Delivery]) -> None:
         self.outer, self.vertex, self.arriving = outer, vertex, arriving
         self.node = outer.graph.node(vertex).raw
-        self.refuse(NoPerSampleGradient(_HIDDEN))
+        self.refuse(NoPerSampleGradient(_HIDDEN, batches_serve=True))
 
     def refuse(self, error: Exception) -> None:
         self.outcomes: dict[int, Outcome] = dict.fromkeys(
@@ -103,7 +103,7 @@ class _Listener:
             leaf: slots[place] for place, leaf in layout.exits.items() if leaf in run.walk.arrived
         }
         for leaf, slot in slot_of.items():
-            state = NoPerSampleGradient(BATCH_NORM) if leaf in pooled else run.walk.states(leaf)[0]
+            state = BATCH_NORM if leaf in pooled else run.walk.states(leaf)[0]
             self.outcomes[slot] = _UNREAD if isinstance(state, Mark) else state
         return [
             (tap, functools.partial(self._handle, run, tap, slot_of, program, sizes))
@@ -156,7 +156,7 @@ class _Backward:
         self._programs: list[Program] = []
         self._varying: dict[int, set[int]] = {}
         self._first_shapes: Sequence[Any] = ()
-        self._failure = None if self._stored else _HIDDEN
+        self._failure: str | None = None
 
     def run(self, own: Any, arguments: list[Any], listeners: list[_Listener]) -> list[Any] | None:
         try:
@@ -172,7 +172,7 @@ class _Backward:
         self, own: Any, arguments: list[Any], listeners: list[_Listener]
     ) -> tuple[Program, list[tuple[Tap, Handler]]]:
         if self._failure or not self._stored:
-            raise NoPerSampleGradient(self._failure)
+            raise NoPerSampleGradient(self._failure or _HIDDEN, batches_serve=True)
         shapes = tuple(
             each.shape if isinstance(each, Tensor) else each if isinstance(each, int) else None
             for each in arguments
@@ -195,7 +195,7 @@ class _Backward:
             return work(*arguments)
         except Exception as error:
             self._failure = f"{as_refusal(error)}; {_WAY_OUT}"
-            raise NoPerSampleGradient(self._failure) from error
+            raise NoPerSampleGradient(self._failure, batches_serve=True) from error
 
     def _traced(self, own: Any, arguments: list[Any], shapes: Any) -> Program:
         assert self._stored

@@ -91,7 +91,8 @@ class Search:
         raise NoPerSampleGradient(
             f"no tensor on the way to the loss has an entry per sample: for {wanted}, the nearest "
             f"have the shapes {shapes}; give samples= a function that returns the sample indices "
-            "of their leading axes"
+            "of their leading axes",
+            batches_serve=True,
         )
 
     def _best(self, choices: Iterator[Choice], doubted: list[Choice]) -> Choice | None:
@@ -185,7 +186,8 @@ class Search:
         if len(axes) > 1:
             raise NoPerSampleGradient(
                 f"axes {axes} of a tensor of shape {shape} could each count the samples; give "
-                "samples= a function that returns the sample indices of its leading axes"
+                "samples= a function that returns the sample indices of its leading axes",
+                batches_serve=True,
             )
         return Choice(candidate, [Anchor(output, axes[0])], best) if axes else None
 

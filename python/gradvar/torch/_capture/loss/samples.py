@@ -18,7 +18,8 @@ WHOLE_BATCHES = "whole batches"
 def unequal(counts: Iterable[int]) -> NoPerSampleGradient:
     return NoPerSampleGradient(
         f"the loss adds up separate parts over {' and '.join(map(str, counts))} samples, so no "
-        "sample has a loss of its own; call backward() on each part by itself"
+        "sample has a loss of its own; call backward() on each part by itself",
+        batches_serve=True,
     )
 
 
