@@ -6,6 +6,7 @@ import cProfile
 import functools
 import itertools
 import warnings
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ def in_own_turns(monitor: Any, step: Step) -> Step:
         finally:
             pause.enter_context(monitor.paused())
 
+    weakref.finalize(own, monitor.close)  # or it would go on reading until it is collected
     return own
 
 

@@ -143,7 +143,6 @@ def _mixtral() -> nn.Module:
 
 
 CASES: dict[str, Callable[[], Case]] = {
-    # First: late in a long run its plain step has taken thrice as long, which flatters the ratio.
     "GPT-2, host only": lambda: Case(_narrow_gpt2(), _text(4, 8), (1.5,), peers=False),
     "MLP": _mlp,
     "LeNet": _lenet,
