@@ -75,13 +75,14 @@ def in_turn(case: Case, steps: dict[str, Step]) -> dict[str, Contender]:
     return {name: contender(step) for name, step in steps.items()}
 
 
-def case_for(run: Run, name: str) -> Case:
+def case_for(run: Run, name: str, quick_rows: int = 2) -> Case:
     case = CASES[name]()
 
     def placed(tensor: Any) -> Any:
         if run.quick:
-            is_text = tensor.ndim == 2 and not tensor.is_floating_point()
-            tensor = tensor[:2, : tensor.shape[1] // 16].contiguous() if is_text else tensor[:2]
+            tensor = tensor[:quick_rows]
+            if tensor.ndim == 2 and not tensor.is_floating_point():  # text
+                tensor = tensor[:, : max(tensor.shape[1] // 16, 2)].contiguous()
         return tensor.to(run.device)
 
     batches = [(placed(x), placed(y)) for x, y in case.batches]

@@ -26,10 +26,21 @@ def _rows(*given: Any) -> Any:
     return _token_losses(*given).mean(1)
 
 
-def _pairs(*given: Any) -> Any:
-    """DPO's, against a reference that is indifferent."""
-    chosen, rejected = _token_losses(*given).sum(1).chunk(2)
+def _preference(token_losses: Any) -> Any:
+    chosen, rejected = token_losses.sum(1).chunk(2)
     return functional.softplus(0.01 * (chosen - rejected))
+
+
+def _pairs(*given: Any) -> Any:
+    """A preference loss with no reference, so that the plain step is that of the rows."""
+    return _preference(_token_losses(*given))
+
+
+def _dpo(model: Any, *batch: Any) -> Any:
+    """As at its first step, where the frozen reference is still the model."""
+    with torch.no_grad():
+        reference = _token_losses(model, *batch)
+    return _preference(_token_losses(model, *batch) - reference)
 
 
 def _documents(model: Any, tokens: Any, positions: Any) -> Any:
@@ -77,11 +88,12 @@ def _exact(model: Any, losses: Losses, batch: Any) -> Any:
 
 def main(run: Run) -> None:
     torch.manual_seed(0)
-    case = case_for(run, "Llama")
+    case = case_for(run, "Llama", quick_rows=4)
     model, tokens = case.model.inner, case.batches[0][0]
     plain = [(tokens, torch.arange(tokens.shape[1], device=run.device).expand_as(tokens))]
     packed = [(tokens, _packed(tokens)) for _ in range(16)]
-    for name, losses, batches in (("pairs", _pairs, plain), ("documents", _documents, packed)):
+    kinds = {"DPO": (_dpo, plain), "pairs": (_pairs, plain), "documents": (_documents, packed)}
+    for name, (losses, batches) in kinds.items():
         steps = {
             "plain step": _step(model, losses, batches, False),
             "gradvar": _step(model, losses, batches, True),
@@ -89,7 +101,7 @@ def main(run: Run) -> None:
             "gradvar by rows": _without_result(_step(model, _rows, plain, True)),
         }
         error = functools.partial(relative_error, exact=_exact(model, losses, batches[0]))
-        seconds = run.compare(f"a step of Llama on {name}", steps, error, 30, one_pool=True)
+        seconds = run.compare(f"a step of Llama, {name}", steps, error, 30, one_pool=True)
         own, usual = (
             seconds[f"gradvar{by}"] / seconds[f"plain step{by}"] for by in ("", " by rows")
         )
