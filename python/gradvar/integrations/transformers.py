@@ -91,9 +91,8 @@ class MonitorCallback(Measuring, TrainerCallback):
         self._saved, self.monitor = state.stateful_callbacks.get(_KEY, {}), None
         self._start(trainer.model, state.global_step, [trainer.optimizer])
         assert self.monitor
-        self.monitor._accumulation = (
-            args.gradient_accumulation_steps
-        )  # a run may have no whole step
+        # A run may have no whole step, from which the monitor would learn this.
+        self.monitor._accumulation = args.gradient_accumulation_steps
         wrapper = functools.partial(self._training_step, trainer, state)
         self._run.enter_context(_wrapped(trainer, "training_step", wrapper))
 

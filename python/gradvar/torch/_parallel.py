@@ -101,12 +101,12 @@ def layouts_in(model: nn.Module) -> dict[int, Layout]:
     return {id(each.held): Layout(each) for each in fsdp.managed_in(model)}
 
 
-def _is_dtensor(parameter: Tensor) -> bool:
+def is_dtensor(parameter: Tensor) -> bool:
     return hasattr(parameter, "placements")
 
 
 def is_sharded(parameter: Tensor) -> bool:
-    return _is_dtensor(parameter) or fsdp.is_flattened(parameter)
+    return is_dtensor(parameter) or fsdp.is_flattened(parameter)
 
 
 def objection_to(
@@ -125,7 +125,7 @@ def objection_to(
     others = [p for name, p in chosen.items() if name not in layouts]
     others += [p for p in model.parameters() if id(p) not in managed] if is_default else []
     every = [*layouts.values(), *managed.values()]
-    if any(map(_is_dtensor, others)) or any(layout.is_tensor_parallel for layout in every):
+    if any(map(is_dtensor, others)) or any(layout.is_tensor_parallel for layout in every):
         return _TENSOR_PARALLEL
     if is_default and group is not None and _is_in_pipeline():
         return _PIPELINE

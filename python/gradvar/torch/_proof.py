@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradvar._backend import _native, describe
 from gradvar.per_sample import PerSampleGradients
-from gradvar.torch._capture import PerSample, wide_type
+from gradvar.torch._capture import PerSample, wide_norm
 
 # Of a parameter's own size, past the rounding of bfloat16; and of the model's, for a parameter
 # whose gradient is nothing but rounding.
@@ -16,8 +16,7 @@ _MOST_FORMED = 2**18  # entries
 
 
 def _squared(values: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(values, dtype=wide_type(values))
-    return norm.double() ** 2
+    return wide_norm(values).double() ** 2
 
 
 def _squared_gap(gradients: PerSampleGradients, real: Tensor) -> Tensor:

@@ -9,13 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradvar.torch._capture import (
-    Backward,
-    NoPerSampleGradient,
-    as_refusal,
-)
+from gradvar.torch._capture import Backward, NoPerSampleGradient, as_refusal
 from gradvar.torch._compat import engine, tensors, uncompiled
-from gradvar.torch._parallel import Layout
+from gradvar.torch._parallel import Layout, is_dtensor
 from gradvar.torch._pass import Pass, Setup, Totals
 
 _HALF_SCATTERED = (
@@ -166,5 +162,5 @@ def _is_written(parameter: Tensor, before: Any) -> bool:
 def _is_cleared(gradient: Any, version: int) -> bool:
     if gradient is None or tensors.version(gradient) == version:
         return gradient is None
-    local = gradient.to_local() if hasattr(gradient, "placements") else gradient
+    local = gradient.to_local() if is_dtensor(gradient) else gradient
     return not local.to_dense().any()

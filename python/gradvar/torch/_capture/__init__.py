@@ -6,7 +6,7 @@ from gradvar.torch._capture.graph import UNMONITORED
 from gradvar.torch._capture.heads import watch_forward
 from gradvar.torch._capture.loss import Calls, Factor, Scaling, tensors_in
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
-from gradvar.torch._capture.parts import MOST_AXES, PerSample, Terms, wide_type
+from gradvar.torch._capture.parts import MOST_AXES, PerSample, Terms, wide_norm, wide_type
 
 __all__ = [
     "COMPLEX",
@@ -24,5 +24,6 @@ __all__ = [
     "changes",
     "tensors_in",
     "watch_forward",
+    "wide_norm",
     "wide_type",
 ]

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradvar.torch._capture import factors, heads, layers, loop, ops, probe
 from gradvar.torch._capture.graph import Graph
 from gradvar.torch._capture.node import NodeRun, NoPerSampleGradient, NotYet, as_refusal
-from gradvar.torch._capture.parts import Factors, Part, PerSample, concatenated, wide_type
+from gradvar.torch._capture.parts import Factors, Part, PerSample, concatenated, wide_norm
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Mixed, SampleIndex, joined
 from gradvar.torch._capture.walk import Mark, State
 
@@ -86,8 +86,7 @@ def changes(sent: Tensor | None, arrived: Tensor) -> list[Tensor]:
     if not (sent.is_sparse or arrived.is_sparse) and sent.data_ptr() == arrived.data_ptr():
         return []
     arrived, sent = arrived.to_dense(), sent.to_dense().reshape(arrived.shape)
-    gap, size = (torch.linalg.vector_norm(x, dtype=wide_type(sent)) for x in (arrived - sent, sent))
-    return [gap > 8 * torch.finfo(sent.dtype).eps * size]
+    return [wide_norm(arrived - sent) > 8 * torch.finfo(sent.dtype).eps * wide_norm(sent)]
 
 
 def gathered(arrived: Tensor | None, deliveries: Sequence[Delivery], samples: int) -> PerSample:
@@ -116,10 +115,7 @@ def index_without_zeros(deliveries: Sequence[Delivery]) -> SampleIndex | None:
             return None
         is_zero = (gradient.to_dense() == 0).cpu().numpy()
         indices.append(SampleIndex(np.where(is_zero, NO_SAMPLE, index.ids)))
-    try:
-        return joined(indices) if indices else None
-    except Mixed:
-        return None
+    return _one_index(indices) if indices else None
 
 
 def from_indices(
@@ -173,7 +169,7 @@ def from_indices(
     return found
 
 
-def _one_index(states: list[State]) -> SampleIndex | None:
+def _one_index(states: Sequence[State]) -> SampleIndex | None:
     indices = [each for each in states if isinstance(each, SampleIndex)]
     try:
         return joined(indices) if len(indices) == len(states) else None

@@ -13,7 +13,7 @@ from gradvar.torch._capture.parts import (
     is_significant,
     new_zeros,
     on_device,
-    wide_type,
+    wide_norm,
 )
 from gradvar.torch._capture.sample_index import NO_SAMPLE, SampleIndex
 
@@ -39,18 +39,13 @@ def _looped(
     for slot, stack, real in zip(slots, stacks, reals, strict=True):
         found[slot] = PerSample([Factors.of_stack(stack)])
         if run.node.is_custom and run.has_results:  # whose backward need not be linear
-            found[slot].flags.append(falls_short(stack.sum(0), _norm(stack), real.to_dense()))
+            found[slot].flags.append(falls_short(stack.sum(0), wide_norm(stack), real.to_dense()))
     return found
 
 
 def falls_short(total: Tensor, size: Tensor, real: Tensor) -> Tensor:
     """A flag, for per-sample gradients with this sum and this norm."""
-    return _norm(total - real) > _NONLINEAR * (size + _norm(real))
-
-
-def _norm(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=wide_type(tensor))
-    return norm
+    return wide_norm(total - real) > _NONLINEAR * (size + wide_norm(real))
 
 
 def by_sample(

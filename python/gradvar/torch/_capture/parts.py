@@ -54,6 +54,11 @@ def wide_type(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def wide_norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor, dtype=wide_type(tensor))
+    return norm
+
+
 def is_significant(part: Tensor, whole: Tensor) -> Tensor:
     """A flag that stays on the device."""
     return part.abs().max() > 8 * torch.finfo(whole.dtype).eps * whole.abs().max()

@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
-from torch.fx.node import map_arg
 
 from gradvar.torch._capture import ops
-from gradvar.torch._capture.fx.operations import Step
+from gradvar.torch._capture.fx.operations import Step, operands
 from gradvar.torch._capture.fx.program import Program
 from gradvar.torch._capture.fx.values import Values
 from gradvar.torch._capture.graph import Graph, Output, Wiring
@@ -29,9 +28,7 @@ class Vertex(NamedTuple):
 
 
 def _is_literal(saved: Any) -> bool:
-    found: list[fx.Node] = []
-    map_arg(saved, lambda node: found.append(node))
-    return not callable(saved) and not found
+    return not callable(saved) and not operands(saved)
 
 
 def _sizes(node: fx.Node) -> str:

@@ -80,7 +80,7 @@ def _named(call: Node) -> dict[str, Any]:
     return {each.name: given.get(each.name, each.default_value) for each in declared}
 
 
-def _operands(arguments: Any) -> list[Node]:
+def operands(arguments: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(arguments, lambda node: found.append(node))
     return found
@@ -244,7 +244,7 @@ def steps_of(node: Node, gradients: Container[Node]) -> Iterator[Step]:
     roles = [
         (role, place, operand)
         for role, value in given.items()
-        for place, operand in enumerate(_operands(value))
+        for place, operand in enumerate(operands(value))
         if operand in gradients
     ]
     for occurrence, (role, place, source) in enumerate(roles):
