@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_per_sample import conv_case, dense_cases, normal
+from test_per_sample import conv_case, dense_cases, embedding_cases, normal
 from test_ragged import cases as ragged_cases
 
 import gradvar
@@ -33,8 +33,8 @@ def fused(gradients, kept, rounds=1):
     if kept == "variances":
         state.groups = None
     for _ in range(rounds):
-        term = gradients._terms[0].scaled(FACTOR)
-        _native.fused_product(device, [term], total, norms, state, OFFSET)
+        terms = [term.scaled(FACTOR) for term in gradients._terms]
+        _native.fused_product(device, terms, total, norms, state, OFFSET)
         if state:
             state.count += len(gradients)
     found = {"sum": device.download(total), "norms": device.download(norms)}
@@ -82,6 +82,13 @@ def check(gradients, expected, kept, rounds=2, scale=1):
 @given(st.data(), counts, sides, sides, st.sampled_from(KEPT))
 def test_dense(backend, data, samples, rows, columns, kept):
     check(*data.draw(dense_cases(backend, samples, rows, columns)), kept)
+
+
+@given(st.data(), counts, st.integers(46, 80), st.integers(46, 80), st.sampled_from(KEPT))
+def test_a_head_with_the_lookups_of_its_table(backend, data, samples, rows, columns, kept):
+    head, of_head = data.draw(dense_cases(backend, samples, rows, columns))
+    table, of_table = data.draw(embedding_cases(backend, samples, rows, columns))
+    check(head + table, of_head + of_table, kept)
 
 
 @given(st.data(), st.integers(1, 4) | st.just(18), st.integers(1, 2), st.sampled_from(KEPT))

@@ -11,7 +11,15 @@ from torch import nn
 import gradvar
 from bench.as_gpu import tensors_on
 from gradvar.torch._collectives import device_for
-from torch_checks import MODES, assert_batches, assert_report, looped, preconditioned, squared_error
+from torch_checks import (
+    MODES,
+    assert_batches,
+    assert_report,
+    looped,
+    preconditioned,
+    squared_error,
+    train_step,
+)
 
 
 class Tied(nn.Module):
@@ -47,6 +55,19 @@ def test_statistics_and_gradients(emulator, variance, fused, passes):
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad, passes * expected[name].mean(dim=0).float())
     assert not [name for name in emulator.launched if "tensor" in name]
+
+
+@pytest.mark.parametrize("variance", [False, True])
+def test_a_tied_head_is_fused(emulator, variance):
+    """Where the kernel cannot take it, the results would be as right, by a plain product."""
+    model, tokens = Tied(), torch.randint(60, (6, 70))
+    expected = looped(model, tokens)
+    with (
+        tensors_on(emulator, False),
+        gradvar.torch.Monitor(model, variance=variance, fused=True) as monitor,
+    ):
+        assert_report(train_step(model, monitor, tokens), expected, variance)
+    assert monitor.routes["table.weight"] == "fused"
 
 
 @pytest.mark.parametrize("variance", [False, True])
