@@ -57,6 +57,13 @@ def by_loss(model, arguments, losses=squared_error):
     return stacked(parameters, rows)
 
 
+def by_own_losses(model, losses, *arguments):
+    """The same where `losses(model, *arguments)` calls the model as it likes."""
+    whole = Model(lambda s, *given: losses(s.net, *given), net=model)
+    found = by_loss(whole, arguments, lambda each: each)
+    return {name.removeprefix("net."): gradients for name, gradients in found.items()}
+
+
 def stacked(names, rows):
     columns = zip(names, zip(*rows, strict=True), strict=True)
     return {name: torch.stack([each.to_dense() for each in column]) for name, column in columns}
@@ -194,6 +201,17 @@ def check_calls(model, batches, losses=squared_error, slow=(), tolerance=1e-4, *
         assert_gradients(gradients, expected, tolerance)
 
 
+def check_samples(model, losses, *arguments, words="rows", loss=None, **options):
+    """`losses` gives each sample's own. `loss` is their mean as users write it."""
+    expected = by_own_losses(model, losses, *arguments)
+    with gradvar.torch.Monitor(model, variance=True, **options) as monitor:
+        for _ in range(2):  # the second step has a plan
+            (loss or losses)(model, *arguments).mean().backward()
+            assert_report(monitor.step(), expected, True)
+    assert str(monitor).splitlines()[-1].split(None, 1) == ["samples", words]
+    assert set(monitor.routes.values()) == {"factors"}
+
+
 def assert_gradients(gradients, expected, tolerance):
     size = max(g.abs().max().item() for g in expected.values())
     formed = {name: g.materialize().double() for name, g in gradients.items()}
@@ -238,6 +256,10 @@ def mlp():
 def train_step(model, monitor, inputs):
     squared_error(model(inputs)).mean().backward()
     return monitor.step()
+
+
+def column(*values):
+    return torch.tensor(values, dtype=torch.float32)[:, None]
 
 
 def unit():

@@ -18,6 +18,7 @@ from gradvar.torch import Monitor
 from torch_checks import (
     Model,
     assert_report,
+    column,
     looped,
     mlp,
     squared_error,
@@ -26,10 +27,6 @@ from torch_checks import (
 
 pytestmark = pytest.mark.usefixtures("both_sizes")
 both_modes = pytest.mark.parametrize("variance", [False, True])
-
-
-def column(*values):
-    return torch.tensor(values, dtype=torch.float32)[:, None]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
