@@ -59,6 +59,21 @@ def test_a_torch_module(client):
     assert everything(spread) == everything(gradvar.parity_variance(6, net))
 
 
+def test_a_result_that_is_reported_lost_as_it_arrives_still_counts(client, monkeypatch):
+    """As when its worker dies then. The scheduler reports it again once it has been redone."""
+    fetch = distributed.Future._result
+
+    async def lost_for_a_moment(future, *arguments, **keywords):
+        result = await fetch(future, *arguments, **keywords)
+        future._state.lose()
+        client.loop.call_later(0.01, future._state.finish)
+        return result
+
+    monkeypatch.setattr(distributed.Future, "_result", lost_for_a_moment)
+    spread = gradvar.parity_variance(**RUNS["sweep"], executor=client, device="cpu")
+    assert everything(spread) == everything(gradvar.parity_variance(**RUNS["sweep"]))
+
+
 def test_a_workers_error_reaches_the_caller(client):
     net = gradvar.MLP.random([12, 5, 5, 1], activation="gelu")
     for matrix in net.weights:

@@ -1,5 +1,6 @@
 """Handing a sum's shards to an executor, which does all the scheduling and retrying."""
 
+import functools
 import sys
 from concurrent.futures import Executor, Future
 from queue import Empty, SimpleQueue
@@ -39,19 +40,20 @@ class Flight:
     """The shards that an executor has been given, and whose parts are not yet entered."""
 
     def __init__(self, executor: Any, sharded: ShardedSum, device: str | None) -> None:
-        self._executor, self._device = executor, device
+        self._submit, self._device = executor.submit, device
         self._sharded: Any = sharded
         if _is_dask_client(executor):
+            # Not get_executor(): it raises a result as an error if its worker dies as it arrives.
+            self._submit = functools.partial(executor.submit, pure=False)
             # The weights travel once. Unlike scattered data, a task's result outlives its worker.
-            self._sharded = executor.submit(_hold, sharded, pure=False)
-            self._executor = executor.get_executor(pure=False)
+            self._sharded = self._submit(_hold, sharded)
         self._futures: dict[int, Future[Part]] = {}
         # Callbacks, because concurrent.futures.wait never wakes for a future that was cancelled
         # by its executor's shutdown.
         self._ended: SimpleQueue[int] = SimpleQueue()
 
     def submit(self, shard: int) -> None:
-        future = self._executor.submit(_run_shard, self._sharded, shard, self._device)
+        future = self._submit(_run_shard, self._sharded, shard, self._device)
         self._futures[shard] = future
         future.add_done_callback(lambda _: self._ended.put(shard))
 
@@ -72,7 +74,8 @@ class Flight:
         """Cancels the shards that have not ended, and returns those that have succeeded."""
         futures, self._futures, self._sharded = self._futures, {}, None
         for future in reversed(futures.values()):  # from the back, so that no new one starts
-            future.cancel()
+            if not future.done():  # Dask would throw a result away
+                future.cancel()
         return [
             (shard, future.result())
             for shard, future in futures.items()
