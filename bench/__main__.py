@@ -29,6 +29,7 @@ SUITES = (
     "noise_scale",
     "inner",
     "jax_step",
+    "critical_batch",
 )
 
 

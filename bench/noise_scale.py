@@ -1,7 +1,9 @@
-"""What the noise scale costs: from whole batches, with an optimizer, and the kernels' `scale=`."""
+"""What the noise scale costs: from whole batches, with an optimizer, its history, and `scale=`."""
 
 import copy
 import functools
+import gc
+import tracemalloc
 import warnings
 from typing import Any
 
@@ -98,6 +100,22 @@ def _scaled_array(run: Run, count: int, width: int) -> None:
     run.compare(f"scaled norms, array of {count} x {width}", contenders, error, 20, True)
 
 
+def _history(run: Run, window: int | None) -> None:
+    """What a monitor keeps for each further step."""
+    layer, steps = torch.nn.Linear(8, 1, device=run.device), 50 if run.quick else 5000
+    tracemalloc.start()
+    with gradvar.torch.Monitor(layer, window=window) as monitor:
+        held = []
+        for _ in range(2):  # the first round fills the caches
+            for _ in range(steps):
+                layer(torch.randn(4, 8, device=run.device)).square().mean().backward()
+                monitor.step()
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    run.goal(f"history, window={window}", "a step", (held[1] - held[0]) / steps, "bytes", most=200)
+
+
 def main(run: Run) -> None:
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", category=UserWarning)
@@ -109,5 +127,7 @@ def main(run: Run) -> None:
     ]:
         _scaled_layer(run, count, length, inputs // shrink, outputs)
     _scaled_array(run, 256, 2**18 // shrink)
+    for window in (20, None):
+        _history(run, window)
     for name in _MODELS[: 1 if run.quick else None]:
         _steps(run, name)

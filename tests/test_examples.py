@@ -23,22 +23,6 @@ def test_digits(tmp_path):
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
-def test_batch_size(tmp_path):
-    torch = pytest.importorskip("torch")
-    pytest.importorskip("sklearn")
-    example = names_in("batch_size.py")
-    sizes = np.array([64, 512])
-    assert example["critical_size"](sizes, 7 * (1 + 50 / sizes)) == pytest.approx((50, 7), rel=0.01)
-    steps, (critical, fewest), predicted = result = example["study"](torch.optim.Adam, 0.05, sizes)
-    assert steps[0] > 2 * steps[1]
-    assert fewest * (1 + critical / sizes) == pytest.approx(steps, rel=0.01)
-    assert list(predicted) == ["plain", "power=0.5", "power=1"]
-    assert all(low < value < high for value, low, high in predicted.values())
-    example["plot"](sizes, {"one": result, "again": result}, tmp_path / "sizes.png")
-    assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_flipped_labels(tmp_path):
     pytest.importorskip("sklearn")
     example = names_in("flipped_labels.py")

@@ -1,6 +1,8 @@
 """The oracle for the PyTorch tests: a float64 loop over single samples."""
 
 import copy
+import math
+import statistics
 from contextlib import nullcontext
 from unittest import mock
 
@@ -129,8 +131,24 @@ def preconditioned(gradients, model, optimizer, power=1):
         else:
             moment = state["sum"] if "sum" in state else state["square_avg"]
             moment = moment - state.get("grad_avg", 0) ** 2
-        scaled[name] = each / (moment.sqrt() + group["eps"]) ** power
+        root = moment.clamp(min=0).sqrt()
+        root = (
+            root.clamp(min=root[root > 0].square().mean().sqrt() / 10) if root.any() else root + 1
+        )
+        scaled[name] = each / (root + group["eps"]) ** power
     return scaled
+
+
+def smoothed(reports):
+    """The noise scale over these steps of samples, by its definition in docs/noise-scale.md."""
+    signal, noise, energies = 0, 0, []
+    for snr in (report.snr for report in reports):
+        energy = snr.signal + snr.noise
+        size = energy / statistics.median(energies[-7:] or [energy])
+        weight = snr.count * min(max(size, 1 / 3), 3) / energy
+        signal, noise = signal + weight * snr.signal, noise + weight * snr.noise
+        energies.append(energy)
+    return noise / signal if signal > 0 else math.inf
 
 
 def training_state(model, outputs):

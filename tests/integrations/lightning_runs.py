@@ -74,6 +74,7 @@ class Noting(lightning.Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         self.step = trainer.global_step
         self.diary.note_batch(self.step, module, batch)
+        self.diary.note_scales(self.step, module, trainer.optimizers[0])
 
     def on_train_batch_end(self, *_):
         self.diary.note_report(self.step, self.callback)

@@ -56,7 +56,10 @@ def test_lightning(style, compiled, graphs):
             if trainer.current_epoch:
                 counts.append(graphs() == self.before)
 
-    make, callback = partial(lightning_runs.Module, style), for_lightning.MonitorCallback(every=3)
+    make, callback = (
+        partial(lightning_runs.Module, style),
+        for_lightning.MonitorCallback(every=3, optimizer=False),
+    )
     options = {"max_epochs": 4, "others": [Counting()], "accumulate_grad_batches": 6}
     trainer = lightning_runs.fitted(lambda: compiled(make()), callback, **options)
     lightning_runs.check(trainer, make, [0, 3])
@@ -75,7 +78,7 @@ def test_transformers(graphs):
     trainer = transformers_runs.trainer_for(
         transformers_runs.llama(),
         transformers_runs.texts(24),
-        for_transformers.MonitorCallback(every=2),
+        for_transformers.MonitorCallback(every=2, optimizer=False),
         torch_compile=True,
         torch_compile_backend=OPTIONS["backend"],
     )
@@ -91,7 +94,7 @@ def test_a_compiled_mean_over_unequal_micro_batches(graphs):
     trainer = transformers_runs.trainer_for(
         transformers_runs.bert(),
         transformers_runs.classes(8),
-        for_transformers.MonitorCallback(every=1),
+        for_transformers.MonitorCallback(every=1, optimizer=False),
         per_device_train_batch_size=5,
         num_train_epochs=1,
         torch_compile=True,

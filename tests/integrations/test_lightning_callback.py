@@ -18,11 +18,13 @@ from trainer_checks import (  # noqa: E402
     assert_events,
     assert_same_weights,
     assert_unhooked,
-    smoothed,
 )
 
-from gradvar.integrations.lightning import MonitorCallback  # noqa: E402
+from gradvar.integrations import lightning as integration  # noqa: E402
+from torch_checks import smoothed  # noqa: E402
 
+# Of the plain gradient. test_trainer_options.py has the default, which takes the optimizer.
+MonitorCallback = partial(integration.MonitorCallback, optimizer=False)
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 

@@ -21,12 +21,11 @@ def test_with_a_tiny_local_model():
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     main = runpy.run_path(str(EXAMPLE))["main"]
 
-    history = main(["--model", "tiny", "--steps", "7"])
-    assert [(row["step"], row["gradvar/count"]) for row in history] == [
-        (n, 16) for n in (1, 3, 5, 7)
-    ]
-    assert history[-1]["loss"] < history[0]["loss"]
-    assert sum(name.startswith("gradvar/snr/") for name in history[0]) == 4  # A and B of each layer
+    callback = main(["--model", "tiny", "--steps", "7"])
+    history = callback.monitor.history
+    assert history["step"] == [2, 4, 6]  # the first matrices have no second moment before that
+    assert (history["batch_size"], history["tokens"]) == ([16] * 3, [16 * 32] * 3)
+    assert len(callback.report.parameters) == 4  # A and B of each layer
     assert Path("lora.png").read_bytes().startswith(b"\x89PNG")
 
     Path("short.txt").write_text("the object is")

@@ -18,12 +18,14 @@ from trainer_checks import (  # noqa: E402
     assert_events,
     assert_same_weights,
     assert_unhooked,
-    smoothed,
 )
 from transformers_runs import bert, classes, llama, texts, trainer_for  # noqa: E402
 
-from gradvar.integrations.transformers import MonitorCallback  # noqa: E402
+from gradvar.integrations import transformers as integration  # noqa: E402
+from torch_checks import smoothed  # noqa: E402
 
+# Of the plain gradient. test_trainer_options.py has the default, which takes the optimizer.
+MonitorCallback = partial(integration.MonitorCallback, optimizer=False)
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
@@ -243,7 +245,7 @@ def test_an_error_leaves_no_hook():
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert_unhooked(trainer.model)
-    assert "training_step" not in vars(trainer)
+    assert not {"training_step", "save_model"} & vars(trainer).keys()
 
 
 class Penalised(runs.Trainer):
@@ -270,10 +272,7 @@ def test_a_refusal_warns_once_and_training_goes_on():
     (message,) = [str(each.message) for each in caught if "gradvar" in str(each.message)]
     assert "lm_head.weight" in message
     assert callback.report is None
-    assert (callback.monitor.state_dict()["steps"], callback.monitor.state_dict()["noise"]) == (
-        4,
-        0,
-    )
+    assert (callback.monitor.state_dict()["steps"], callback.monitor.history["step"]) == (4, [])
     assert not any("gradvar/snr" in row for row in trainer.state.log_history)
 
 
@@ -294,6 +293,6 @@ def test_deepspeed_is_refused():
             trainer.is_deepspeed_enabled = True
 
     trainer = trainer_for(llama(), texts(), Pretending())
-    trainer.add_callback(MonitorCallback)
+    trainer.add_callback(integration.MonitorCallback)
     with pytest.raises(ValueError, match="under DeepSpeed"):
         trainer.train()

@@ -52,8 +52,12 @@ def model_of(lora, kind=transformers.LlamaForCausalLM, **settings):
 
 
 def trained(name, model, rows, keywords=None, **options):
-    """Two steps of two micro-batches each. The diary has what each loss was computed from."""
-    diary, callback = Diary(), MonitorCallback(every=1)
+    """Two steps of two micro-batches each. The diary has what each loss was computed from.
+
+    Runs with LoRA keep the callback's default, and so measure from the second step on.
+    """
+    plain = {} if isinstance(model, peft.PeftModel) else {"optimizer": False}
+    diary, callback = Diary(), MonitorCallback(every=1, **plain)
 
     class Trainer(getattr(trl, f"{name}Trainer")):
         def compute_loss(self, model, inputs, *rest, **more):
@@ -89,7 +93,8 @@ def check(diary, model, losses):
             [gradient_of(each, parameters) for each in losses(model, diary.batches[step])],
         )
 
-    diary.check([0, 1], expected, tolerance=1e-3)
+    is_scaled = isinstance(model, peft.PeftModel)
+    diary.check([1] if is_scaled else [0, 1], expected, tolerance=1e-3, scaled=is_scaled)
 
 
 def log_probs(model, tokens):
@@ -127,6 +132,8 @@ def test_sft(options, lora):
     rows = [{"text": text(n, 2)} for n in range(40)]
     diary, words = trained("SFT", model_of(lora, tie_word_embeddings=True), rows, **options)
     assert words == ("documents" if options else "rows")
+    lengths = [len(tokens) for batch in diary.batches[1] for tokens, _ in documents(batch)]
+    assert diary.reports[1].tokens == sum(lengths)
     check(diary, model_of(lora, tie_word_embeddings=True), losses)
 
 
@@ -203,5 +210,5 @@ def test_grpo(lora):
     diary, words = trained(
         "GRPO", model_of(lora), rows, keywords, num_generations=3, max_completion_length=5
     )
-    assert (words, diary.reports[0].snr.count) == ("rows", 6)
+    assert (words, diary.reports[1].snr.count) == ("rows", 6)
     check(diary, model_of(lora), losses)

@@ -10,20 +10,27 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 
-import gradvar
-from torch_checks import assert_report, stacked
+from torch_checks import assert_report, preconditioned, stacked
 
 
 class Diary:
-    """By optimizer step, from 0: the weights before it, its micro-batches, and its report."""
+    """By optimizer step, from 0: the weights before it, its micro-batches, its report, and what
+    Adam would multiply its gradients by."""
 
     def __init__(self):
         self.weights, self.batches, self.reports = {}, defaultdict(list), {}
+        self.scales = {}
 
     def note_batch(self, step, model, batch):
         weights = {name: _whole(tensor) for name, tensor in model.state_dict().items()}
         self.weights.setdefault(step, weights)
         self.batches[step].append(copy.deepcopy(batch))
+
+    def note_scales(self, step, model, optimizer):
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+        if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+            ones = {name: 1 for name, p in model.named_parameters() if optimizer.state.get(p)}
+            self.scales[step] = preconditioned(ones, model, optimizer)
 
     def note_report(self, step, callback):
         report = callback and callback.report
@@ -41,11 +48,13 @@ class Diary:
                 rows.append(gradient_of(loss(model, sample), parameters))
         return stacked(parameters, rows)
 
-    def check(self, steps, expected, variance=False, tolerance=1e-4):
+    def check(self, steps, expected, variance=False, tolerance=1e-4, scaled=False):
         """Just these steps were measured, and `expected(step)` gives their gradients."""
         assert list(self.reports) == list(steps)
         for step, report in self.reports.items():
             gradients = expected(step)
+            if scaled:
+                gradients = {name: g * self.scales[step][name] for name, g in gradients.items()}
             if dist.is_initialized():
                 ranks = gathered(gradients)
                 gradients = {name: torch.cat([each[name] for each in ranks]) for name in gradients}
@@ -94,10 +103,3 @@ def assert_events(folder, prefix, reports, parameter):
         logged = [(each.step, each.value) for each in events.Scalars(f"{prefix}gradvar/{name}")]
         assert logged == [(s, pytest.approx(r.to_dict()[name])) for s, r in reports.items()]
     return events
-
-
-def smoothed(reports):
-    """The noise scale after these reports, by its definition."""
-    snrs: list[gradvar.SignalToNoise] = [report.snr for report in reports][::-1]
-    noise = sum(0.95**age * snr.noise for age, snr in enumerate(snrs))
-    return noise / sum(0.95**age * snr.signal for age, snr in enumerate(snrs))

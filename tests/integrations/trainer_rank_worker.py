@@ -5,11 +5,17 @@ import warnings
 from functools import partial
 from types import SimpleNamespace
 
-from trainer_checks import assert_same_weights
+from trainer_checks import assert_same_weights, gathered
 
 import ranks
 
 warnings.filterwarnings("error", "gradvar logs nothing|.*slow route")
+
+
+def tokens_in(diary, step):
+    """The rows have no mask. BERT's table has a padding row, which none of them reads."""
+    labels = [row for batch in diary.batches[step] for row in batch["labels"]]
+    return sum(int((row >= 0).nonzero().max()) + 1 if row.ndim else 7 for row in labels)
 
 
 def with_transformers():
@@ -30,11 +36,12 @@ def with_transformers():
             options = {"average_tokens_across_devices": is_shared, "ddp_backend": "gloo"}
             both = [
                 runs.trainer_for(make(), rows(34), callback, num_train_epochs=1, **options)
-                for callback in (MonitorCallback(every=1), None)
+                for callback in (MonitorCallback(every=1, optimizer=False), None)
             ]
             for trainer in both:
                 trainer.train()
             assert both[0].diary.reports[0].snr.count == 24
+            assert both[0].diary.reports[0].tokens == sum(gathered(tokens_in(both[0].diary, 0)))
             both[0].diary.check([0, 1], partial(expected, both[0]))
             assert_same_weights(both[0].model, both[1].model)
             yield name, is_shared
@@ -50,7 +57,7 @@ def with_transformers():
     )
     trainer.train()
     assert all(hasattr(each, "placements") for each in trainer.model.parameters())
-    trainer.diary.check([0, 1], partial(runs.by_tokens, trainer))
+    trainer.diary.check([1], partial(runs.by_tokens, trainer), scaled=True)
     yield "sharded"
 
 
@@ -65,7 +72,10 @@ def with_lightning():
     for style in runs.STYLES:
         make = partial(runs.Module, style)
         options = {"strategy": "ddp", "devices": 2, "accumulate_grad_batches": 2, "max_epochs": 1}
-        both = [runs.fitted(make, each, **options) for each in (MonitorCallback(every=1), None)]
+        both = [
+            runs.fitted(make, each, **options)
+            for each in (MonitorCallback(every=1, optimizer=False), None)
+        ]
         assert [report.snr.count for report in both[0].diary.reports.values()] == [12, 6]
         runs.check(both[0], make, [0, 1])
         assert_same_weights(both[0].lightning_module, both[1].lightning_module)
@@ -81,7 +91,9 @@ def with_lightning():
 
     strategy = strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     options |= {"strategy": strategy, "gradient_clip_val": None}
-    runs.check(runs.fitted(Sharded, MonitorCallback(every=1), **options), runs.Module, [0, 1])
+    runs.check(
+        runs.fitted(Sharded, MonitorCallback(every=1), **options), runs.Module, [1], scaled=True
+    )
     yield "sharded"
 
 

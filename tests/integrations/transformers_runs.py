@@ -74,6 +74,9 @@ class Noting(transformers.TrainerCallback):
     def __init__(self, diary, callback):
         self.diary, self.callback = diary, callback
 
+    def on_step_begin(self, args, state, control, model, optimizer, **_):
+        self.diary.note_scales(state.global_step, model, optimizer)
+
     def on_step_end(self, args, state, control, **_):
         self.diary.note_report(state.global_step - 1, self.callback)
 

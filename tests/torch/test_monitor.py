@@ -21,6 +21,7 @@ from torch_checks import (
     column,
     looped,
     mlp,
+    smoothed,
     squared_error,
     train_step,
 )
@@ -282,11 +283,7 @@ def test_the_noise_scale_the_state_and_the_flat_report():
     with Monitor(model, every=2) as monitor:
         assert math.isnan(monitor.noise_scale)
         first, _, second = (train_step(model, monitor, torch.randn(16, 5)) for _ in range(3))
-        smoothed = [
-            0.95 * getattr(first.snr, name) + getattr(second.snr, name)
-            for name in ("noise", "signal")
-        ]
-        assert monitor.noise_scale == pytest.approx(smoothed[0] / smoothed[1])
+        assert monitor.noise_scale == pytest.approx(smoothed([first, second]))
         flat = json.loads(json.dumps(second.to_dict("train/")))
         assert (flat["train/snr"], flat["train/noise/0.bias"]) == (
             second.snr,
@@ -301,8 +298,8 @@ def test_the_noise_scale_the_state_and_the_flat_report():
         restored.load_state_dict(
             json.loads((Path(__file__).parents[1] / "samples/monitor-v1.json").read_text())
         )
-        with pytest.raises(ValueError, match="version 2 or earlier"):
-            restored.load_state_dict({**monitor.state_dict(), "version": 3})
+        with pytest.raises(ValueError, match="version 3 or earlier"):
+            restored.load_state_dict({**monitor.state_dict(), "version": 4})
         assert (restored.noise_scale, restored.overflowed) == (40, 1)
 
 

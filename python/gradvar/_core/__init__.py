@@ -14,7 +14,7 @@ from gradvar._core.gradients import (
     PerSampleGradients,
     from_array,
 )
-from gradvar._core.plotting import new_figure, save_figure
+from gradvar._core.plotting import empty_figure, new_figure, save_figure
 from gradvar._core.progress import Progress, part_of, progress_bar
 from gradvar._core.snr import SignalToNoise, checked_level, snr_from_totals, student_quantile
 from gradvar._core.trees import Layout, Tree
@@ -35,6 +35,7 @@ __all__ = [
     "Tree",
     "checked_level",
     "details_of",
+    "empty_figure",
     "from_array",
     "new_figure",
     "one_of",

@@ -10,13 +10,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def new_figure(path: Path, size: tuple[float, float] = (6.4, 4.2)) -> "Figure":
-    """An empty figure that can be saved to `path`. Call it before the work, to fail early."""
+def empty_figure(size: tuple[float, float]) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ModuleNotFoundError:
         raise ImportError("plots need Matplotlib: pip install matplotlib") from None
-    figure = Figure(figsize=size, dpi=150, layout="constrained")
+    return Figure(figsize=size, dpi=150, layout="constrained")
+
+
+def new_figure(path: Path, size: tuple[float, float] = (6.4, 4.2)) -> "Figure":
+    """An empty figure that can be saved to `path`. Call it before the work, to fail early."""
+    figure = empty_figure(size)
     formats = figure.canvas.get_supported_filetypes()
     if path.suffix.lower().removeprefix(".") not in formats:
         raise ValueError(f"cannot plot to {path}: end its name with .png, .svg or .pdf")

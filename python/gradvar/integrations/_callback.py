@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradvar.torch import Monitor, Report
+from gradvar.torch import Monitor, Report, _is_adaptive
 
 PREFIX = "gradvar/"
 
@@ -41,8 +41,8 @@ class Measuring:
         return vars(self) | idle | {"_saved": self._state()}
 
     def _arguments_for(self, optimizers: Sequence[Any]) -> dict[str, Any]:
-        """`optimizers` are the trainer's, one of which `optimizer=True` stands for."""
-        given = self._arguments.get("optimizer")
+        """`optimizers` are the trainer's, the first of which `optimizer=True` stands for."""
+        given = self._arguments.get("optimizer", any(map(_is_adaptive, optimizers[:1])))
         own = (optimizers[0] if given else None) if isinstance(given, bool) else given
         return self._arguments | {"optimizer": own}
 
@@ -61,7 +61,7 @@ class Measuring:
             monitor = run.enter_context(Monitor(model, **self._arguments_for(optimizers)))
             fresh = monitor.state_dict() | {"steps": step}
             monitor.load_state_dict(state or fresh)
-            if monitor.state_dict()["steps"] != step:  # it is of another run, or outdated
+            if monitor._steps != step:  # it is of another run, or outdated
                 monitor.load_state_dict(fresh)
             self._run = run.pop_all()
         self.monitor, self.report, self._told = monitor, None, set()
@@ -78,7 +78,7 @@ class Measuring:
 
     @property
     def _is_measured(self) -> bool:
-        return bool(self._state()["steps"] % self._arguments["every"] == 0)
+        return self.monitor is not None and self.monitor._step is not None
 
     def _step(self, loss_scale: float | None = None) -> dict[str, float]:
         """Ends a step, and returns what is to be logged."""
@@ -88,6 +88,8 @@ class Measuring:
                 self.report = report
                 low, high = self.monitor.noise_scale_interval()
                 ends = {"": self.monitor.noise_scale, "_low": low, "_high": high}
+                if (tokens := self.monitor.noise_scale_tokens) is not None:
+                    ends["_tokens"] = tokens
                 smoothed = {f"{PREFIX}smoothed_noise_scale{end}": x for end, x in ends.items()}
                 return report.to_dict(PREFIX) | smoothed
         return {}

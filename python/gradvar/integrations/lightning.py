@@ -23,8 +23,8 @@ class MonitorCallback(Measuring, Callback):
 
     Args:
         every: measure one optimizer step in this many, starting with the first.
-        monitor_arguments: any others of `gradvar.torch.Monitor`. `optimizer=True` stands for the
-            trainer's own.
+        monitor_arguments: any others of `gradvar.torch.Monitor`. `optimizer` is by default the
+            trainer's own, if that is one that the Monitor takes. False measures the plain gradient.
 
     Attributes:
         monitor: that of the latest `fit()`, which closes it. None before the first.
@@ -89,7 +89,7 @@ class MonitorCallback(Measuring, Callback):
         """Starts the step afresh, as Lightning does with a group that was broken off."""
         assert self.monitor
         self._end_batch()
-        self.monitor.load_state_dict(self.monitor.state_dict())
+        self.monitor._begin_step()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

@@ -72,8 +72,8 @@ class MonitorCallback(Measuring, TrainerCallback):
 
     Args:
         every: measure one optimizer step in this many, starting with the first.
-        monitor_arguments: any others of `gradvar.torch.Monitor`. `optimizer=True` stands for the
-            trainer's own.
+        monitor_arguments: any others of `gradvar.torch.Monitor`. `optimizer` is by default the
+            trainer's own, if that is one that the Monitor takes. False measures the plain gradient.
 
     Attributes:
         monitor: that of the latest `train()`, which closes it. None before the first.
@@ -95,6 +95,17 @@ class MonitorCallback(Measuring, TrainerCallback):
         self.monitor._accumulation = args.gradient_accumulation_steps
         wrapper = functools.partial(self._training_step, trainer, state)
         self._run.enter_context(_wrapped(trainer, "training_step", wrapper))
+        # The state grows with the history, so it is made only for a checkpoint and at the end.
+        saving = functools.partial(self._save_model, state)
+        self._run.enter_context(_wrapped(trainer, "save_model", saving))
+        self._run.callback(self._store, state)
+
+    def _store(self, state: Any) -> None:
+        state.stateful_callbacks[_KEY] = self._state()
+
+    def _save_model(self, state: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._store(state)
+        return method(*arguments, **keywords)
 
     def _training_step(
         self, trainer: Any, state: Any, method: Any, *arguments: Any, **keywords: Any
@@ -116,7 +127,6 @@ class MonitorCallback(Measuring, TrainerCallback):
         self._values = self._step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.stateful_callbacks[_KEY] = self._state()
         if not self._values:
             return
         # Trainer.log() would print hundreds of numbers, and cancel the Trainer's own entry.

@@ -8,6 +8,7 @@ from gradvar.torch._functional import _whole_parameters as _whole_parameters
 from gradvar.torch._functional import per_sample_gradients
 from gradvar.torch._monitor import Monitor
 from gradvar.torch._monitor import _Hook as _Hook
+from gradvar.torch._optimizer import _is_adaptive as _is_adaptive
 from gradvar.torch._report import Report
 
 __all__ = ["Monitor", "Report", "all_reduce_moments", "per_sample_gradients"]

@@ -5,27 +5,32 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradvar._core import one_of, whole_number
+from gradvar._core import checked_level, one_of, whole_number
+from gradvar.torch._advice import describe
 from gradvar.torch._capture import Calls, as_refusal, tensors_in, watch_forward
 from gradvar.torch._compat import compiler, engine, uncompiled
 from gradvar.torch._functional import this_thread, unwrapped, version_objection
+from gradvar.torch._history import DEFAULT_WINDOW, History
 from gradvar.torch._messages import Refusal, warn_of_loops
 from gradvar.torch._optimizer import Scales, checked_optimizer
 from gradvar.torch._parallel import is_distributed, objection_to, require_same_shapes
 from gradvar.torch._pass import Options, Setup
+from gradvar.torch._plot import figure_of
 from gradvar.torch._report import Report
 from gradvar.torch._selection import Selection
 from gradvar.torch._step import Step
-from gradvar.torch._summary import report_of
-from gradvar.torch._window import Window
+from gradvar.torch._summary import summary_of
 
-STATE_VERSION = 2
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+STATE_VERSION = 3
 _COMPILED_AUTOGRAD = (
     "compiled autograd cannot run the hooks that follow the samples; set "
     "torch._dynamo.config.compiled_autograd = False"
@@ -67,7 +72,8 @@ class Monitor:
             from the loss.
         variance: also report each parameter's mean and variance.
         every: measure one step in this many, starting with the first. The others cost nothing.
-        parameters: names, or a predicate on the name. None is all that require grad.
+        parameters: names, or a predicate on the name. None is all that require grad and that any
+            `optimizer` holds.
         scaler: a GradScaler, whose factor is removed. None finds one by itself.
         batch_axis: the axis of the model's first tensor argument that counts rows. None finds it.
         distributed: True merges over all ranks once torch.distributed is initialised, and each must
@@ -81,8 +87,9 @@ class Monitor:
             ranks. It needs two or more per step, works on any model, and gives no squared_norms.
         optimizer: an Adam, AdamW, RMSprop or Adagrad. Each gradient is then divided by
             (sqrt(v) + eps) ** power, with the second moment v that it holds before this step.
+            sqrt(v) is first raised to a tenth of its typical size in that parameter.
         power: 1 measures the optimizer's update, and 0.5 the gradient in the optimizer's metric.
-        window: about how many measured steps `noise_scale` covers. None is all of them, equally.
+        window: how many of the latest measured steps `noise_scale` covers. None is all of them.
 
     Attributes:
         overflowed: how many measured steps gave no report because a gradient was not finite.
@@ -106,11 +113,11 @@ class Monitor:
         unit: str = "sample",
         optimizer: Any = None,
         power: float = 1,
-        window: int | None = 20,
+        window: int | None = DEFAULT_WINDOW,
     ) -> None:
         by_batches = one_of(unit, "unit", ("sample", "batch")) == 1
         self._optimizer, self._power = checked_optimizer(optimizer, power), power
-        self._decay = 1.0 if window is None else 1 - 1 / whole_number(window, "window", 1)
+        length = None if window is None else whole_number(window, "window", 1)
         if reduction is not None:
             one_of(reduction, "reduction", ("sum", "mean"))
         self._every = whole_number(every, "every", 1)
@@ -124,14 +131,16 @@ class Monitor:
             raise TypeError(
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
-        self._selection = Selection(model, parameters, self._on_gradient, self._on_unit)
+        self._selection = Selection(
+            model, parameters, self._optimizer, self._on_gradient, self._on_unit
+        )
         self._options = Options(reduction, bool(variance), bool(fused), by_batches, scaler)
         self._model, self._distributed = unwrapped(model), distributed
-        self._calls = Calls(axis, samples)
-        self._closed = self._ranks_agree = False
+        self._calls = Calls(self._model, axis, samples)
+        self._closed = self._ranks_agree = self._is_overdue = False
         self._steps = self._pauses = self.overflowed = 0
         self._accumulation = 1  # the passes of a whole step, as far as is known
-        self._window, self._words = Window(), ""
+        self._history, self._words = History(length, float(power) if self._optimizer else 0), ""
         self.routes: dict[str, str] = {}
         self._told_of_loops: set[str] = set()
         self._proved: set[Any] = set()
@@ -144,7 +153,7 @@ class Monitor:
 
     def _begin_step(self) -> None:
         self._step: Step | None = None
-        is_measured = not self._closed and self._steps % self._every == 0
+        is_measured = not self._closed and (self._is_overdue or self._steps % self._every == 0)
         engine.listen(self._listener, is_measured)
         self._selection.unwatch(but_latest=is_measured)
         if is_measured:
@@ -220,7 +229,7 @@ class Monitor:
         if loss_scale is not None and not is_number:
             raise ValueError(f"loss_scale must be a positive, finite number, not {loss_scale!r}")
         step, group = self._step, self._group()
-        self._steps += 1
+        self._steps, self._is_overdue = self._steps + 1, False
         self._begin_step()
         if step is None:
             return None
@@ -244,13 +253,17 @@ class Monitor:
         )
         with torch.no_grad():
             factor = totals.common_factor(loss_scale, group, bool(layouts))
-            report = report_of(statistics, factor, totals.loss_scale, group, layouts, by_batches)
-        if report is None:
+            summary = summary_of(statistics, factor, totals.loss_scale, group, layouts, by_batches)
+        if summary is None:
             self.overflowed += not statistics.is_early
+            if statistics.is_early:  # the next step takes its turn
+                self._is_overdue = True
+                self._begin_step()
             return None
         self._proved |= totals.proved
         self._words = totals.words or self._words
-        self._window.add(report.snr, self._decay)
+        report, unevenness, noises = summary
+        self._history.add(self._steps - 1, report.snr, report.tokens, unevenness, noises)
         loops = {n: op for n, op in statistics.loops.items() if n not in self._told_of_loops}
         self._told_of_loops.update(loops)
         warn_of_loops(loops, statistics.samples, stacklevel=2)
@@ -258,33 +271,54 @@ class Monitor:
 
     @property
     def noise_scale(self) -> float:
-        """Noise / signal, each averaged over the `window`. NaN before the first measured step."""
-        return self._window.noise_scale
+        """Noise / signal over the `window`, in samples. NaN before the first measured step."""
+        return self._history.window.noise_scale
+
+    @property
+    def noise_scale_tokens(self) -> float | None:
+        """`noise_scale` times the window's tokens per sample. None if there are no tokens."""
+        window = self._history.window
+        return window.noise_scale_tokens if window.tokens_per_sample > 0 else None
 
     def noise_scale_interval(self, level: float = 0.95) -> tuple[float, float]:
         """For `noise_scale`. Its top is inf until the signal is resolved."""
-        return self._window.interval(level)
+        return self._history.window.interval(checked_level(level))
+
+    @property
+    def history(self) -> dict[str, list[Any]]:
+        """Lists with an entry for each measured step, as pandas.DataFrame takes them.
+
+        "step", "batch_size", "tokens", "snr", "signal" and "noise" are the step's own.
+        "noise_scale", its 95% interval "low" to "high", and "noise_scale_tokens" are the window's.
+        """
+        return self._history.columns()
+
+    def plot(self) -> "Figure":
+        """The noise scale, its interval and the batch size by step, and the layers' shares."""
+        return figure_of(self._history)
 
     def __str__(self) -> str:
-        return self._window.describe() + (self._words and f"\nsamples       {self._words}")
+        scaler = self._optimizer and f"{type(self._optimizer).__name__}, power={self._power:g}"
+        return describe(self._history, {"scaled by": scaler or "", "samples": self._words})
 
-    def state_dict(self) -> dict[str, int | float]:
-        """Plain numbers, to be saved between steps."""
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data, which JSON can hold, to be saved between steps. It has the whole history."""
         counts = {"version": STATE_VERSION, "steps": self._steps, "overflowed": self.overflowed}
-        return {**counts, **self._window.state()}
+        return counts | {"overdue": self._is_overdue} | self._history.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         try:
             if state["version"] not in range(1, STATE_VERSION + 1):
                 raise KeyError("version")
             counts = [whole_number(state[name], name, 0) for name in ("steps", "overflowed")]
-            window = Window.from_state(state)
+            history = self._history.restored(state)
         except KeyError:
             raise ValueError(
                 f"state is not a whole Monitor.state_dict() of version {STATE_VERSION} or earlier; "
                 "if it is a later one, upgrade gradvar"
             ) from None
-        (self._steps, self.overflowed), self._window = counts, window
+        (self._steps, self.overflowed), self._history = counts, history
+        self._is_overdue = bool(state.get("overdue"))
         self._begin_step()
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -13,11 +13,28 @@ from gradvar.torch._parallel import Layout
 from gradvar.torch._selection import Selection
 
 _ADAPTIVE = optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad
+# Of a parameter's typical sqrt(v). Adam adds a gradient to v before it divides, so its step is
+# bounded. A division by the v from before is not, and one rare word would outweigh the model.
+_LEAST_ROOT = 0.1
+# For this long a step waits for a parameter's first second moment, as for LoRA's. Later that would
+# let one parameter that is never updated hold up all reports, so its gradient counts as zero.
+_MOST_BLANK_STEPS = 10
 _NOT_OPTIMIZED = "optimizer does not hold it; choose the parameters that it holds with parameters="
 _NOT_GATHERED = (
     "its second moment cannot be gathered in a pass with neither reduction nor resharding; call "
     "set_reshard_after_backward(True)"
 )
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _is_adaptive(optimizer: Any) -> bool:
+    """Whether its scale is certain. A subclass may step in another way."""
+    return type(_unwrapped(optimizer)) in _ADAPTIVE
 
 
 def checked_optimizer(optimizer: Any, power: float) -> optim.Optimizer | None:
@@ -28,9 +45,7 @@ def checked_optimizer(optimizer: Any, power: float) -> optim.Optimizer | None:
         if power != 1:
             raise ValueError("power has no meaning without optimizer=; pass that too")
         return None
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    if not isinstance(optimizer, _ADAPTIVE):
+    if not isinstance(optimizer := _unwrapped(optimizer), _ADAPTIVE):
         raise TypeError(
             "optimizer must be PyTorch's Adam, AdamW, RMSprop or Adagrad, not "
             f"{type(optimizer).__name__}; leave it out to measure the plain gradient, as for SGD"
@@ -38,17 +53,36 @@ def checked_optimizer(optimizer: Any, power: float) -> optim.Optimizer | None:
     return optimizer
 
 
-def _root_of_second_moment(state: Mapping[str, Any], group: Mapping[str, Any]) -> Tensor:
-    """As the optimizer's own step has it."""
+class Scale(NamedTuple):
+    """`values` is None without a second moment. `is_blank` is whether that is still all zero, or
+    None if it is known not to be."""
+
+    values: Tensor | None = None
+    is_blank: Tensor | None = None
+
+
+def _second_moment(state: Mapping[str, Any]) -> Tensor:
+    """As the optimizer's own step has it, before the correction for bias."""
     names = "max_exp_avg_sq", "exp_avg_sq", "square_avg", "sum"
     moment: Tensor = next(state[name] for name in names if name in state)
     moment = moment.to(wide_type(moment))
     if "grad_avg" in state:  # a centred RMSprop
         moment = (moment - state["grad_avg"].to(moment.dtype).square()).clamp_(min=0)
-    if "betas" not in group:
-        return moment.sqrt()
-    step = state["step"] if state["step"].is_cuda else float(state["step"])  # without a wait
-    return moment.sqrt().div_((1 - group["betas"][1] ** step) ** 0.5)
+    return moment
+
+
+def _scale(moment: Tensor, step: Tensor, group: Mapping[str, Any], power: float) -> Scale:
+    """Without a wait for the device."""
+    steps: Any = float(step) if step.is_cpu else step
+    mean: Any = moment.sum() / (nonzero := moment.count_nonzero())
+    is_blank = None
+    if not (moment.is_cpu and step.is_cpu and nonzero):
+        is_blank = (nonzero * steps == 0) & (steps <= _MOST_BLANK_STEPS)
+        mean = mean.masked_fill(nonzero == 0, math.inf).masked_fill_(is_blank, 1)
+    root = moment.clamp(min=_LEAST_ROOT**2 * (float(mean) if mean.is_cpu else mean)).sqrt_()
+    if "betas" in group:
+        root.div_((1 - group["betas"][1] ** (steps + (steps == 0))) ** 0.5)
+    return Scale(root.add_(group["eps"]).pow_(-power).contiguous(), is_blank)
 
 
 class Scales:
@@ -57,37 +91,37 @@ class Scales:
     def __init__(self, optimizer: optim.Optimizer, power: float, selection: Selection) -> None:
         self._optimizer, self._power, self._selection = optimizer, power, selection
         self._groups: dict[int, Mapping[str, Any]] = {}
-        self._gathered: dict[str, Tensor | None] = {}
+        self._gathered: dict[str, Scale] = {}
 
     def _group_of(self, parameter: Tensor) -> Mapping[str, Any] | None:
         if id(parameter) not in self._groups:
             self._groups = {id(p): g for g in self._optimizer.param_groups for p in g["params"]}
         return self._groups.get(id(parameter))
 
-    def _made_for(self, parameter: Tensor) -> Tensor | None:
-        group, state = self._group_of(parameter), self._optimizer.state.get(parameter)
-        if not group or not state or (state["step"].is_cpu and not state["step"]):
-            return None
+    def _made_for(self, parameter: Tensor, layout: Layout | None = None) -> Scale:
+        states, group = self._optimizer.state, self._group_of(parameter)
+        state = states.get(parameter)
+        oldest = state or next(filter(None, states.values()), None)
+        if not group or not oldest or (oldest["step"].is_cpu and not oldest["step"]):
+            return Scale()
         with torch.no_grad():
-            return _root_of_second_moment(state, group).add_(group["eps"]).pow_(-self._power)
+            moment: Any = _second_moment(state or {"sum": torch.zeros_like(parameter)})
+            whole = moment.to(layout.unit.device).full_tensor() if layout else moment
+            return _scale(whole, oldest["step"], group, self._power)
 
-    def of(self, name: str) -> Tensor | None:
-        """Dense and whole. None while the optimizer has no second moment for this parameter."""
+    def of(self, name: str) -> Scale:
+        """Dense and whole."""
         layout = self._selection.layouts.get(name)
         parameter = self._selection.holder(name)
         if self._group_of(parameter) is None:
             raise NoPerSampleGradient(_NOT_OPTIMIZED)
         if layout and name not in self._gathered:
             raise NoPerSampleGradient(_NOT_GATHERED)
-        scale = self._gathered[name] if layout else self._made_for(parameter)
-        return None if scale is None else scale.contiguous()
+        return self._gathered[name] if layout else self._made_for(parameter)
 
     def gather(self, layouts: Mapping[str, Layout]) -> None:
         """On all ranks, before these parameters' gradients arrive."""
-        for name, layout in layouts.items():
-            shard: Any = self._made_for(layout.sharded)
-            whole = None if shard is None else shard.to(layout.unit.device).full_tensor()
-            self._gathered[name] = whole
+        self._gathered |= {n: self._made_for(each.sharded, each) for n, each in layouts.items()}
 
     def release(self, layouts: Mapping[str, Layout]) -> None:
         self._gathered = {n: each for n, each in self._gathered.items() if n not in layouts}

@@ -131,7 +131,7 @@ class Pass:
         self.backward = backward = Backward(request.roots, leaves, self._setup.options.fused, self)
         around.callback(backward.close)
         loss = backward.read_loss(self._setup.calls)
-        self.is_left_out = loss.is_left_out
+        self.is_left_out, self._tokens = loss.is_left_out, loss.tokens
         if not backward.reaches_parameters or self.is_left_out:
             return self.is_left_out
         if backward.operations not in self._setup.proved and not self._is_whole:
@@ -158,8 +158,12 @@ class Pass:
 
     def _scale_of(self, name: str) -> Tensor | None:
         scales = self._setup.scales
-        scale = scales.of(name) if scales else None
-        self.statistics.is_early |= scales is not None and scale is None
+        if scales is None:
+            return None
+        scale, is_blank = scales.of(name)
+        self.statistics.is_early |= scale is None
+        if is_blank is not None:
+            self.statistics.blank[name] = is_blank
         return scale
 
     def fuse(self, parameter: int, terms: Terms) -> tuple[Tensor, Terms]:
@@ -289,6 +293,7 @@ class Pass:
             # Samples count even if none of them went to, say, the one expert that is monitored.
             if not totals.statistics.has(self._batch):
                 totals.weights.passes.append(self.weight)
+                totals.statistics.tokens += self._tokens
             statistics.include(self._batch)
             totals.words = backward.samples.words if backward.samples else ""
             if (scaler := self._setup.options.scaler) is not None:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from gradvar._core import SignalToNoise
 
+_MOST_PRINTED = 8  # parameters
+
 
 class Unfinished:
     """A mean and a variance. Many are never read, so what is left to do waits until one is.
@@ -82,11 +84,31 @@ class Report:
         squared_norms: of this rank's samples, in the order of their backward passes; float64.
             None with unit="batch".
         parameters: by name.
+        tokens: in the step, on all ranks and less padding. None unless the batch is token ids.
     """
 
     snr: SignalToNoise
     squared_norms: Tensor | None = field(repr=False)
     parameters: dict[str, ParameterReport] = field(repr=False)
+    tokens: int | None = None
+
+    def __str__(self) -> str:
+        whole = self.snr
+        ranked = sorted(self.parameters.items(), key=lambda each: -each[1].snr.noise)
+        shown = [("all parameters", whole), *((n, p.snr) for n, p in ranked[:_MOST_PRINTED])]
+        width = max(len(name) for name, _ in shown)
+        titles = "share of noise", "SNR", "signal", "noise", "noise scale"
+        lines = [
+            f"{whole.count} samples" + ("" if self.tokens is None else f", {self.tokens} tokens"),
+            " " * width + f"{titles[0]:>16}" + "".join(f"{each:>13}" for each in titles[1:]),
+        ]
+        for name, snr in shown:
+            share = snr.noise / whole.noise if whole.noise else 0
+            figures = float(snr), snr.signal, snr.noise, snr.noise_scale
+            lines.append(f"{name:<{width}}{share:>16.1%}" + "".join(f"{x:>13.3g}" for x in figures))
+        if rest := len(ranked[_MOST_PRINTED:]):
+            lines.append(f"and {rest} more in report.parameters")
+        return "\n".join(lines)
 
     def to_dict(self, prefix: str = "") -> dict[str, float]:
         """Plain floats for a logger: "snr", "noise", ..., and "snr/fc.weight" and so on."""

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.utils.hooks import RemovableHandle
 
 from gradvar.torch._compat import fsdp, tensors
@@ -14,6 +14,8 @@ from gradvar.torch._parallel import Layout, is_distributed, layouts_in
 
 class Selection:
     """Each calls `on_gradient` with its gradient, and each unit of sharded ones `on_unit`.
+
+    Unless some are `wanted`, they are those that require grad and that any `optimizer` holds.
 
     Attributes:
         latest: the parameters that were chosen when there last were any.
@@ -25,6 +27,7 @@ class Selection:
         self,
         model: nn.Module,
         wanted: Iterable[str] | Callable[[str], bool] | None,
+        optimizer: optim.Optimizer | None,
         on_gradient: Callable[[str, Tensor | None], Tensor | None],
         on_unit: Callable[[Any, bool], None],
     ) -> None:
@@ -43,6 +46,7 @@ class Selection:
         self.latest = {name: p for name, p in trainable.items() if self._is_wanted(name)}
         if not self.latest:
             raise ValueError("parameters selects nothing; give names from model.named_parameters()")
+        self._optimizer = optimizer if wanted is None else None
         self.layouts: dict[str, Layout] = {}
         self.ids: list[int] = []
         self._held: list[Any] = []
@@ -59,13 +63,20 @@ class Selection:
             self._held, self._every = held, dict(self._model.named_parameters())
         every = self._every
         self.ids = [*map(id, every.values()), *(id(each.gathered) for each in managed.values())]
+        groups = self._optimizer.param_groups if self._optimizer else []
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        if groups and trained.isdisjoint([*self.ids, *(id(e.sharded) for e in managed.values())]):
+            trained = set()  # it is another model's, which is refused when the gradients arrive
         for name, given in every.items():
             # Under functional_call, a function of the parameter may stand in for it.
             parameter = given if given.grad_fn is None else self.latest.get(name)
             if not isinstance(parameter, nn.Parameter) or nn.parameter.is_lazy(parameter):
                 continue
+            layout = managed.get(id(parameter))
+            if trained and id(layout.sharded if layout else parameter) not in trained:
+                continue
             if parameter.requires_grad and parameter.numel() and self._is_wanted(name):
-                if layout := managed.get(id(parameter)):
+                if layout:
                     layouts[name], unit = layout, layout.unit
                     if unit not in self._units:
                         self._units[unit] = fsdp.around_backward(unit, self._on_unit)

@@ -77,10 +77,14 @@ class Statistics:
         loops: the operation that ran once per sample, for each parameter that needed one.
         running: each parameter's totals.
         is_early: whether a gradient came before the optimizer had a second moment for it.
+        blank: for some parameters, whether that second moment is all zero.
+        tokens: those of each call of the model, or None for one that was not on token ids.
     """
 
     def __init__(self, variance: bool) -> None:
         self.variance, self.is_early = variance, False
+        self.blank: dict[str, Tensor] = {}
+        self.tokens: list[Tensor | int | None] = []
         self.parameters: dict[str, Tensor] = {}
         self.refused: dict[str, NoPerSampleGradient] = {}
         self.fused: set[str] = set()
@@ -222,6 +226,7 @@ class Statistics:
         self.refused |= later.refused
         self.fused |= later.fused
         self.is_early |= later.is_early
+        self.blank |= later.blank
         self.loops |= later.loops
         for number, table in later._tables.items():
             if (own := self._tables.setdefault(number, table)) is not table:

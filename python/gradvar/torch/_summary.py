@@ -45,6 +45,8 @@ class _OnHost(NamedTuple):
 
     Attributes:
         units: the gradients that were told apart, which are those of samples or of whole batches.
+        tokens: None unless every call was on token ids.
+        is_early: whether a parameter has a gradient, and the optimizer no second moment for it yet.
         energies: the sum of their squared norms.
         squares: the sum of the squares of those, and last the same for the whole model.
         totals: those of `Running.summed`.
@@ -53,6 +55,7 @@ class _OnHost(NamedTuple):
 
     samples: int
     units: int
+    tokens: int | None
     is_early: bool
     is_finite: bool
     flagged: list[float]
@@ -66,6 +69,21 @@ class _OnHost(NamedTuple):
         is_heavy = carriers < min(_LEAST_CARRYING_SHARE * self.units, _ENOUGH_CARRIERS)
         return snr_from_totals(self.samples, self.units, mean, spread, is_heavy)
 
+    @property
+    def unevenness(self) -> float:
+        """The variance of the units' mean squared norm, over that mean's square."""
+        if not (energy := sum(self.energies)):
+            return 0
+        return max(self.units * (self.squares[-1] / energy / energy) - 1, 0) / (self.units - 1)
+
+
+class Summary(NamedTuple):
+    """A report, and what else the history takes of its step."""
+
+    report: Report
+    unevenness: float
+    noises: dict[str, float]
+
 
 def _read(
     statistics: Statistics, scale: Tensor | float, group: Any, layouts: Mapping[str, Layout]
@@ -75,9 +93,20 @@ def _read(
     norms, squared_sums = statistics.norms()
     whole_norms, size = norms.sum(dim=0), len(names)
     # All is filled on the device: a copy to it would wait.
-    counts = torch.zeros(3 + size, dtype=torch.float64, device=device)
-    own_counts = [samples, norms.shape[1], int(statistics.is_early)]
-    for row, name in enumerate(names, 3):
+    tokens = [each for each in statistics.tokens if each is not None]
+    own_counts = [
+        samples,
+        norms.shape[1],
+        statistics.is_early,
+        len(tokens) < len(statistics.tokens),
+    ]
+    first = len(own_counts) + 1  # after the tokens
+    counts = torch.zeros(first + 2 * size, dtype=torch.float64, device=device)
+    if tokens:
+        counts[first - 1] = sum(t.to(device) if isinstance(t, Tensor) else t for t in tokens)
+    for row, name in enumerate(names, first):
+        if name in statistics.blank:
+            counts[size + row] = statistics.blank[name].to(device)
         if name in statistics.refused:
             counts[row] = 1
         elif flags := statistics.running[name].flags:
@@ -85,7 +114,7 @@ def _read(
     rows = [Summed(norms, is_linear=True), Summed(norms), Summed.whole(whole_norms)]
     shared = [counts, totals_of(rows, device)]
     if group is not None:
-        counts[0], counts[1], counts[2] = own_counts
+        counts[0], counts[1], counts[2], counts[3] = own_counts
         shared = [torch.cat(shared)]
         all_reduce(shared[0], group)
 
@@ -100,19 +129,19 @@ def _read(
     rest += [scale] if isinstance(scale, Tensor) else []
     values = torch.cat([*shared, squared_sums, *(t.to(device).reshape(-1) for t in rest)]).tolist()
     if group is None:
-        values[:3] = own_counts
+        values[: len(own_counts)] = own_counts
 
     stream = iter(values)
-    count, units, is_early = map(int, itertools.islice(stream, 3))
-    flagged, energies, squares, sums = (
-        [*itertools.islice(stream, length)] for length in (size, size, size + 1, size)
+    count, units, is_early, has_others, token_count = map(int, itertools.islice(stream, first))
+    flagged, blank, energies, squares, sums = (
+        [*itertools.islice(stream, length)] for length in (size, size, size, size + 1, size)
     )
+    waits = bool(is_early) or any(itertools.compress(energies, blank))
     found = {name: [*itertools.islice(stream, 1 + statistics.variance)] for name in totalled}
     totals = [found.get(name, [squared]) for name, squared in zip(names, sums, strict=True)]
     is_finite, scale = all(map(math.isfinite, values)), float(next(stream, scale))
-    host = _OnHost(
-        count, units, bool(is_early), is_finite, flagged, energies, squares, totals, scale
-    )
+    counted = count, units, None if has_others else token_count
+    host = _OnHost(*counted, waits, is_finite, flagged, energies, squares, totals, scale)
     return host, whole_norms
 
 
@@ -132,14 +161,14 @@ def _means_and_spreads(statistics: Statistics, host: _OnHost) -> dict[str, list[
     return found
 
 
-def report_of(
+def summary_of(
     statistics: Statistics,
     factor: float,
     scale: Tensor | float,
     group: Any,
     layouts: Mapping[str, Layout],
     by_batches: bool,
-) -> Report | None:
+) -> Summary | None:
     """None if it is early on any rank, or a gradient is not finite. The gradients still lack
     `factor`, and have a scaler's `scale` too many."""
     host, whole_norms = _read(statistics, scale, group, layouts)
@@ -158,19 +187,20 @@ def report_of(
         raise ValueError((_TOO_FEW_BATCHES if by_batches else _TOO_FEW_SAMPLES).format(host.units))
 
     factor /= host.scale
-    parameters, means, spreads = {}, 0.0, 0.0
+    parameters, noises, means = {}, {}, 0.0
     for row, (name, (mean, spread)) in enumerate(_means_and_spreads(statistics, host).items()):
         mean, spread, moments = mean * factor**2, spread * factor**2, None
-        means, spreads = means + mean, spreads + spread
+        means, noises[name] = means + mean, spread
         if statistics.variance:
             wrap = layouts[name].like_the_parameter if name in layouts else None
             factors = [factor, factor**2 / (host.units - 1)]
             moments = Unfinished(statistics.running[name].finished, factors, wrap)
         snr = functools.partial(host.snr, mean, spread, host.energies[row], host.squares[row])
         parameters[name] = ParameterReport(snr, moments)
-    whole = host.snr(means, spreads, sum(host.energies), host.squares[-1])
+    whole = host.snr(means, sum(noises.values()), sum(host.energies), host.squares[-1])
     is_alike = whole.plugin * host.samples / host.units > _LARGEST_SNR_WITHOUT_VARIANCES
     if is_alike and not statistics.variance:
         warnings.warn(_BLURRED, RuntimeWarning, stacklevel=3)
     has_norms = not (statistics.has_whole_batches or by_batches)
-    return Report(whole, whole_norms * factor**2 if has_norms else None, parameters)
+    report = Report(whole, whole_norms * factor**2 if has_norms else None, parameters, host.tokens)
+    return Summary(report, host.unevenness, noises)

@@ -17,6 +17,7 @@ from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
 
 from gradvar.torch._capture.loss.documents import documents_of
+from gradvar.torch._capture.loss.tokens import token_table, tokens_of
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Ids, packed_rows
 from gradvar.torch._compat import fsdp, nodes, tensors
@@ -100,6 +101,7 @@ class Call:
         candidates: what its rows may be, the likeliest first. Empty if `refusal` says why.
         tensors: its arguments that are tensors, until a backward pass is done with them.
         is_index_list: whether the first of those is a flat list of indices, which is no batch.
+        tokens: their number, if it is on token ids.
         is_hint: whether it only stands in for a call that the graph does not show.
     """
 
@@ -112,6 +114,7 @@ class Call:
         self._held: dict[int, Tensor] = {}
         self._given = None if model is None else tensors.tree_map(self.hold, (arguments, keywords))
         self.is_index_list, self.is_hint = False, model is None
+        self.tokens: Tensor | int | None = None
 
     @property
     def size(self) -> int | None:
@@ -195,7 +198,10 @@ class Calls:
         batch: stands in where a graph shows no call: a trainer's batch, or else the latest call.
     """
 
-    def __init__(self, batch_axis: int | None, declare: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, model: nn.Module, batch_axis: int | None, declare: Callable[..., Any] | None
+    ) -> None:
+        self._table = token_table(model)
         self.key, self.batch_axis, self.declare = object(), batch_axis, declare
         self.batch: Call | None = None
         self._has_batch = False
@@ -229,14 +235,14 @@ class Calls:
             given = [*tensors_in(both, fields=False)] or [*tensors_in(both)]
             given = [t for t in given if isinstance(t, PackedSequence) or t.ndim > axis]
             call.tensors = [call.hold(data_of(each)) for each in given]
-            found = self._axes(given, outputs)
+            found, named = self._axes(given, outputs), _by_name(model, arguments, keywords)
             if self.declare is not None:
                 rows = _declared(self.declare, arguments, keywords)
                 is_first = found and found[0].number == rows.number and found[0].ids is None
                 found = [rows._replace(argument=0, axis=axis) if is_first else rows]
             elif found:
                 first = call.tensors[0]
-                if (ids := documents_of(_by_name(model, arguments, keywords), first)) is not None:
+                if (ids := documents_of(named, first)) is not None:
                     found.insert(0, Rows(DOCUMENTS, int(ids.max()) + 1, ids))
                 call.is_index_list = first.ndim == 1 and not first.is_floating_point()
             else:
@@ -245,6 +251,8 @@ class Calls:
                     "of samples is unknown; say it with samples="
                 )
             call.candidates = found
+            if given:
+                call.tokens = tokens_of(named, data_of(given[0]), found[0].ids, self._table)
         except Exception as error:
             call.refusal = as_refusal(error)
         return call

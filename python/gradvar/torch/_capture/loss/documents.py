@@ -9,7 +9,7 @@ from torch import Tensor
 from gradvar.torch._capture.sample_index import NO_SAMPLE, Ids
 
 _ENDS = "cu_seqlens", "cu_seq_lens_q", "cu_seqlens_q"
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 def _on_host(value: Any, *shapes: Any) -> Ids | None:
@@ -50,7 +50,7 @@ def documents_of(named: Mapping[str, Any], first: Tensor) -> Ids | None:
     is_token = np.ones_like(starts) if mask is None else np.atleast_2d(mask != 0)
     # A row may be filled up with what looks like documents: without labels, or all at position 0.
     if labels is not None:
-        is_last = _until_the_end(np.atleast_2d(labels == _IGNORED_LABEL))
+        is_last = _until_the_end(np.atleast_2d(labels == IGNORED_LABEL))
         is_token &= ~np.logical_or.accumulate(is_last & starts, axis=1) | is_last[:, :1]
     elif mask is None and not starts.all():
         is_last = _until_the_end(starts)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from gradvar.torch._capture.graph import ROOT, Graph, Link, Output
 from gradvar.torch._capture.loss import rows
@@ -81,6 +82,11 @@ class Loss:
     def is_left_out(self) -> bool:
         """Whether it comes only from calls that were paused or empty."""
         return self.has_call and all(call.is_paused or call.size == 0 for call in self.calls)
+
+    @property
+    def tokens(self) -> list[Tensor | int | None]:
+        """Of each call."""
+        return [call.tokens for call in self.calls] or [None]
 
     @property
     def is_compiled(self) -> bool:
