@@ -54,8 +54,8 @@ def checked_optimizer(optimizer: Any, power: float) -> optim.Optimizer | None:
 
 
 class Scale(NamedTuple):
-    """`values` is None without a second moment. `is_blank` is whether that is still all zero, or
-    None if it is known not to be."""
+    """`values` is None without a second moment. `is_blank` is whether that is still all zero and
+    worth waiting for, or None if it is too late for that."""
 
     values: Tensor | None = None
     is_blank: Tensor | None = None
@@ -74,11 +74,11 @@ def _second_moment(state: Mapping[str, Any]) -> Tensor:
 def _scale(moment: Tensor, step: Tensor, group: Mapping[str, Any], power: float) -> Scale:
     """Without a wait for the device."""
     steps: Any = float(step) if step.is_cpu else step
-    mean: Any = moment.sum() / (nonzero := moment.count_nonzero())
+    mean: Any = (moment.sum() / (nonzero := moment.count_nonzero())).nan_to_num_(math.inf)
     is_blank = None
-    if not (moment.is_cpu and step.is_cpu and nonzero):
+    if not step.is_cpu or steps <= _MOST_BLANK_STEPS:
         is_blank = (nonzero * steps == 0) & (steps <= _MOST_BLANK_STEPS)
-        mean = mean.masked_fill(nonzero == 0, math.inf).masked_fill_(is_blank, 1)
+        mean.masked_fill_(is_blank, 1)
     root = moment.clamp(min=_LEAST_ROOT**2 * (float(mean) if mean.is_cpu else mean)).sqrt_()
     if "betas" in group:
         root.div_((1 - group["betas"][1] ** (steps + (steps == 0))) ** 0.5)

@@ -93,20 +93,19 @@ def _read(
     norms, squared_sums = statistics.norms()
     whole_norms, size = norms.sum(dim=0), len(names)
     # All is filled on the device: a copy to it would wait.
-    tokens = [each for each in statistics.tokens if each is not None]
-    own_counts = [
-        samples,
-        norms.shape[1],
-        statistics.is_early,
-        len(tokens) < len(statistics.tokens),
-    ]
-    first = len(own_counts) + 1  # after the tokens
+    has_others: int = any(each is None for each in statistics.tokens)
+    own_counts = [samples, norms.shape[1], statistics.is_early, has_others]
+    own_counts.append(sum(each for each in statistics.tokens if isinstance(each, int)))
+    first = len(own_counts) + 1  # after the tokens that were counted on a device
     counts = torch.zeros(first + 2 * size, dtype=torch.float64, device=device)
-    if tokens:
-        counts[first - 1] = sum(t.to(device) if isinstance(t, Tensor) else t for t in tokens)
+    if tokens := [each.to(device) for each in statistics.tokens if isinstance(each, Tensor)]:
+        counts[first - 1] = functools.reduce(torch.add, tokens)
+    if statistics.blank:
+        no = torch.zeros((), dtype=torch.bool, device=device)
+        counts[first + size :] = torch.stack(
+            [statistics.blank.get(n, no).to(device) for n in names]
+        )
     for row, name in enumerate(names, first):
-        if name in statistics.blank:
-            counts[size + row] = statistics.blank[name].to(device)
         if name in statistics.refused:
             counts[row] = 1
         elif flags := statistics.running[name].flags:
@@ -114,7 +113,8 @@ def _read(
     rows = [Summed(norms, is_linear=True), Summed(norms), Summed.whole(whole_norms)]
     shared = [counts, totals_of(rows, device)]
     if group is not None:
-        counts[0], counts[1], counts[2], counts[3] = own_counts
+        for row, value in enumerate(own_counts):
+            counts[row] = value
         shared = [torch.cat(shared)]
         all_reduce(shared[0], group)
 
@@ -132,7 +132,7 @@ def _read(
         values[: len(own_counts)] = own_counts
 
     stream = iter(values)
-    count, units, is_early, has_others, token_count = map(int, itertools.islice(stream, first))
+    count, units, is_early, has_others, *parts = map(int, itertools.islice(stream, first))
     flagged, blank, energies, squares, sums = (
         [*itertools.islice(stream, length)] for length in (size, size, size, size + 1, size)
     )
@@ -140,7 +140,7 @@ def _read(
     found = {name: [*itertools.islice(stream, 1 + statistics.variance)] for name in totalled}
     totals = [found.get(name, [squared]) for name, squared in zip(names, sums, strict=True)]
     is_finite, scale = all(map(math.isfinite, values)), float(next(stream, scale))
-    counted = count, units, None if has_others else token_count
+    counted = count, units, None if has_others else sum(parts)
     host = _OnHost(*counted, waits, is_finite, flagged, energies, squares, totals, scale)
     return host, whole_norms
 

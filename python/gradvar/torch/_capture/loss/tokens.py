@@ -47,6 +47,6 @@ def tokens_of(
             return ids.numel() - value.count_nonzero()
     if table is not None and table.padding_idx is not None:
         return ids.ne(table.padding_idx).count_nonzero()
-    if "labels" in alike:  # those before a row's last label are a prompt
+    if alike.get("labels", ids) is not ids:  # those before a row's last label are a prompt
         return alike["labels"].ne(IGNORED_LABEL).flip(-1).cumsum(-1).count_nonzero()
     return ids.numel()
