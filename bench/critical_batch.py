@@ -110,7 +110,8 @@ def _plot(results: list[Result], path: Path) -> None:
         handles["critical batch size"] = axes.axvline(critical, color="black", linestyle="--")
         for label, value in readings[_USUAL_SIZE].items():
             handles[label] = axes.axvline(value, color=f"C{_LABELS.index(label)}", linewidth=1)
-        axes.set_title(title, fontsize="medium")
+        axes.minorticks_off()
+        axes.set_title(title, fontsize="small")
     figure.supxlabel("batch size")
     figure.supylabel("steps to the loss, at the best learning rate")
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=5, frameon=False)

@@ -25,9 +25,16 @@ def _central_probability(angle: float, degrees: int) -> float:
 @functools.lru_cache(maxsize=256)
 def student_quantile(level: float, degrees: int) -> float:
     """The t for which P(|T| < t) = level."""
-    if degrees > 1000:
+    if degrees > 100:  # the expansion in 1 / degrees, where the sum below has many terms
         z = NormalDist().inv_cdf((1 + level) / 2)
-        return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
+        terms = (
+            z,
+            (z**3 + z) / 4,
+            (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+            (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+            (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+        )
+        return sum(term / degrees**power for power, term in enumerate(terms))
     low, high = 0.0, math.pi / 2
     for _ in range(60):
         middle = (low + high) / 2

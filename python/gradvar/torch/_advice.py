@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from gradvar.torch._history import LEVEL, History
 
-# In bench/critical_batch.py the critical batch size is typically up to twice the noise scale.
-_CRITICAL_FACTOR = 2
+# In bench/critical_batch.py the critical batch size is typically twice the plain gradient's noise
+# scale, and about equal to that of an optimizer's.
+_PLAIN_FACTOR = 2
 _MORE_SAMPLES = "accumulate twice the samples in each step"
 
 
@@ -15,13 +16,16 @@ def _short(number: float) -> str:
     return f"{float(f'{number:.3g}'):.9g}"
 
 
-def _verdict(batch_size: float, low: float, high: float) -> str:
+def _verdict(history: History, low: float, high: float) -> str:
+    batch_size, factor = history.batch_size, 1 if history.power else _PLAIN_FACTOR
     if batch_size < low:
         return "below the noise scale: a larger batch would save steps"
-    if batch_size > _CRITICAL_FACTOR * high:
+    if batch_size > factor * high:
         return "above the noise scale: a smaller batch would save compute"
     if batch_size > high:
-        return "a little above the noise scale, but the critical size is often twice that: keep it"
+        return (
+            "a little above the noise scale, but the critical size is typically twice that: keep it"
+        )
     return "within that interval"
 
 
@@ -51,7 +55,7 @@ def describe(history: History, settings: Mapping[str, str]) -> str:
     tail = " (heavy-tailed)" if 2 * window.capped.heavy > window.capped.weight else ""
     lines = {"noise scale": value, f"{LEVEL:.0%} interval": f"{_short(low)} {top}{tail}"}
     if history.batch_size:
-        lines["batch size"] = f"{history.batch_size:.0f}, {_verdict(history.batch_size, low, high)}"
+        lines["batch size"] = f"{history.batch_size:.0f}, {_verdict(history, low, high)}"
     if is_open:
         lines["to resolve it"] = _way_to_resolve(history)
     shares = history.layer_shares()

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +17,9 @@ LEVEL = 0.95
 _SMOOTHED = "noise_scale", "low", "high", "noise_scale_tokens"
 _COLUMNS = "step", *Steps._fields, *_SMOOTHED
 _OWN = slice(1, 1 + len(Steps._fields))
+# After a training step this code is cold, and three times as slow as in a loop.
+_MOST_WAITING = 32
+_MOST_SHARES = 20  # steps, each of which has a figure for every parameter
 _DAMAGED = "state is damaged: its figures must be finite numbers, and its noise not negative"
 
 
@@ -28,16 +31,17 @@ class History:
     """
 
     def __init__(self, length: int | None, power: float) -> None:
-        self.length, self.power, self.window = length, power, Window()
+        self.length, self.power, self._window = length, power, Window()
         self._values = array("d")  # a row of _COLUMNS for each step
+        self._waiting: list[list[float]] = []  # rows that lack the window's figures
         self._first = 0  # the row before which no window reaches
         self._recent = np.empty((0, len(Steps._fields)))
-        self._shares = deque[Mapping[str, float]](maxlen=length or DEFAULT_WINDOW)
-        self._inherited: Sums | None = None  # from a state that has no steps, until one comes
+        self._shares = deque[Mapping[str, float]](maxlen=min(length or _MOST_SHARES, _MOST_SHARES))
+        self._inherited: dict[str, float] = {}  # a state without steps, until one comes
         self.batch_size = 0.0
 
     def __len__(self) -> int:
-        return len(self._values) // len(_COLUMNS)
+        return len(self._values) // len(_COLUMNS) + len(self._waiting)
 
     def add(
         self,
@@ -58,37 +62,50 @@ class History:
             "unevenness": unevenness,
             "heavy": snr.heavy_tailed,
         }
-        row = [own[name] for name in Steps._fields]
+        self._waiting.append([step, *(own[name] for name in Steps._fields)])
         if self._inherited:
-            self._inherited, self.window = None, Window()
-        self._advance(np.array([row], np.float64))
-        window = self.window
-        smoothed = window.noise_scale, *window.interval(LEVEL), window.noise_scale_tokens
-        self._values.extend([step, *row, *smoothed])
+            self._inherited, self._window = {}, Window()
+        self.batch_size = float(snr.count)
         if snr.noise:
             self._shares.append(noises)
+        if len(self._waiting) >= _MOST_WAITING:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for row in waiting:
+            self._advance(np.array([row[_OWN]], np.float64))
+            window = self._window
+            smoothed = window.noise_scale, *window.interval(LEVEL), window.noise_scale_tokens
+            self._values.extend([*row, *smoothed])
+
+    @property
+    def window(self) -> Window:
+        self._catch_up()
+        return self._window
 
     def _advance(self, rows: Array) -> None:
-        self.batch_size = float(Steps(*rows[-1]).batch_size)
         if self.length:
             self._recent = np.concatenate([self._recent, rows])[-self.length :]
             rows = _with_gradient(self._recent)
-            self.window = Window().extended(terms_of(Steps(*rows.T)))
+            self._window = Window().extended(terms_of(Steps(*rows.T)))
         else:  # nothing ever leaves, so the sums need only grow
             known, rows = len(self._recent), np.concatenate([self._recent, _with_gradient(rows)])
-            terms = terms_of(Steps(*rows.T), self.window.steps - known)
-            self.window, self._recent = self.window.extended(terms[..., known:]), rows[-NEIGHBOURS:]
+            terms = terms_of(Steps(*rows.T), self._window.steps - known)
+            self._window = self._window.extended(terms[..., known:])
+            self._recent = rows[-NEIGHBOURS:]
 
     def layer_shares(self) -> dict[str, float]:
         """Each module's mean share of the noise in the latest steps, in the model's order."""
-        shares = Counter[str]()
+        shares = defaultdict[str, float](float)
         for noises in self._shares:
             total = sum(noises.values()) * len(self._shares)
             for name, noise in noises.items():
-                shares[name.rpartition(".")[0] or name] += noise / total  # type: ignore[assignment]
+                shares[name.rpartition(".")[0] or name] += noise / total
         return dict(shares)
 
     def _table(self) -> dict[str, Array]:
+        self._catch_up()
         columns = np.array(self._values).reshape(-1, len(_COLUMNS)).T
         return dict(zip(_COLUMNS, columns, strict=True))
 
@@ -114,7 +131,7 @@ class History:
             "history": columns,
             "first": self._first,
             "shares": [dict(each) for each in self._shares],
-            "inherited": self._inherited._asdict() if self._inherited else {},
+            "inherited": dict(self._inherited),
             "batch_size": self.batch_size,
         }
 
@@ -143,13 +160,8 @@ class History:
         for noises in self._shares:
             _require_sizes([*noises.values(), any(noises.values()) - 1])
         if state["inherited"]:
-            sums = Sums(**{name: float(x) for name, x in state["inherited"].items()})
-            signed = sums.signal, sums.products, sums.signal_by_place
-            _require_sizes(sums._replace(signal=0, products=0, signal_by_place=0))
-            _require_sizes(
-                [*map(abs, signed), min(sums.squared_weight, sums.degrees) - bool(sums.weight)]
-            )
-            self._inherited, self.window = sums, Window(sums, sums)
+            self._inherited, sums = dict(state["inherited"]), _sums_of(state["inherited"])
+            self._window = Window(sums, sums)
 
 
 def _with_gradient(rows: Array) -> Array:
@@ -165,22 +177,31 @@ def _require_sizes(values: Any) -> None:
 
 def _migrated(state: Mapping[str, Any]) -> dict[str, Any]:
     """Versions 1 and 2 hold no steps, but sums in which each weighs a share of the next."""
-    sums = Sums(signal=state["signal"], noise=state["noise"])
-    if state["version"] == 2 and (weight := state["weight"]) and (noise := state["mean_noise"]):
-        _require_sizes([state["signal_squares"], state["noise_squares"]])
-        # Sums that began in version 1 cover more steps than the other figures.
-        scale, signal = state["noise"] / (weight * noise), state["mean_signal"]
-        squares = scale**2 * state["squared_weight"]
-        sums = sums._replace(
-            weight=weight,
-            squared_weight=state["squared_weight"],
-            floor=scale * state["floor"],
-            signal_squares=squares * (state["signal_squares"] / weight + signal * signal),
-            noise_squares=squares * (state["noise_squares"] / weight + noise * noise),
-            products=squares * (state["products"] / weight + signal * noise),
-            most=scale**2 * state["bound"],
-            degrees=state["degrees"],
-            heavy=state["heavy"],
-        )
     empty = {"history": dict.fromkeys(_COLUMNS, ()), "first": 0, "shares": []}
-    return empty | {"inherited": sums._asdict(), "batch_size": state.get("batch_size", 0)}
+    numbers = {name: float(value) for name, value in state.items()}
+    return empty | {"inherited": numbers, "batch_size": state.get("batch_size", 0)}
+
+
+def _sums_of(state: Mapping[str, float]) -> Sums:
+    """Of version 1 or 2."""
+    signed = "signal", "mean_signal", "products"
+    _require_sizes([abs(value) if name in signed else value for name, value in state.items()])
+    sums = Sums(signal=state["signal"], noise=state["noise"])
+    if state["version"] == 1 or not (weight := state["weight"]):
+        return sums
+    _require_sizes([state["squared_weight"] - 1, state["degrees"] - 1])
+    signal, noise = state["mean_signal"], state["mean_noise"]
+    # Sums that began in version 1 cover more steps than the other figures.
+    scale = state["noise"] / (weight * noise) if noise else 1
+    squares = scale**2 * state["squared_weight"]
+    return sums._replace(
+        weight=weight,
+        squared_weight=state["squared_weight"],
+        floor=scale * state["floor"],
+        signal_squares=squares * (state["signal_squares"] / weight + signal * signal),
+        noise_squares=squares * (state["noise_squares"] / weight + noise * noise),
+        products=squares * (state["products"] / weight + signal * noise),
+        most=scale**2 * state["bound"],
+        degrees=state["degrees"],
+        heavy=state["heavy"],
+    )

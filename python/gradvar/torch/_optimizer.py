@@ -55,7 +55,7 @@ def checked_optimizer(optimizer: Any, power: float) -> optim.Optimizer | None:
 
 class Scale(NamedTuple):
     """`values` is None without a second moment. `is_blank` is whether that is still all zero and
-    worth waiting for, or None if it is too late for that."""
+    worth waiting for, or None if it is known not to be."""
 
     values: Tensor | None = None
     is_blank: Tensor | None = None
@@ -74,9 +74,11 @@ def _second_moment(state: Mapping[str, Any]) -> Tensor:
 def _scale(moment: Tensor, step: Tensor, group: Mapping[str, Any], power: float) -> Scale:
     """Without a wait for the device."""
     steps: Any = float(step) if step.is_cpu else step
-    mean: Any = (moment.sum() / (nonzero := moment.count_nonzero())).nan_to_num_(math.inf)
+    is_full = moment.is_cpu and moment.amin() > 0  # which is far quicker to find than a count
+    nonzero = moment.numel() if is_full else moment.count_nonzero()
+    mean: Any = (moment.sum() / nonzero).nan_to_num_(math.inf)
     is_blank = None
-    if not step.is_cpu or steps <= _MOST_BLANK_STEPS:
+    if not step.is_cpu or (steps <= _MOST_BLANK_STEPS and not is_full):
         is_blank = (nonzero * steps == 0) & (steps <= _MOST_BLANK_STEPS)
         mean.masked_fill_(is_blank, 1)
     root = moment.clamp(min=_LEAST_ROOT**2 * (float(mean) if mean.is_cpu else mean)).sqrt_()
