@@ -146,7 +146,7 @@ def test_printing(snr, advice):
     assert "heavy" not in str(monitor)
 
 
-@pytest.mark.parametrize(("factor", "line"), [(2, "67% of it is in the layer 'second'"), (1, None)])
+@pytest.mark.parametrize(("factor", "line"), [(2, "67% of it is in 'second'"), (1, None)])
 def test_a_layer_with_most_of_the_noise_is_named(factor, line):
     layers = {name: nn.Linear(5, 1) for name in ("first", "second", "third")}
     model = Model(lambda s, x: s.first(x) + factor * s.second(x) + s.third(x), **layers)

@@ -61,6 +61,6 @@ def describe(history: History, settings: Mapping[str, str]) -> str:
     shares = history.layer_shares()
     for name, share in shares.items():
         if share > 0.5 and len(shares) > 1:
-            lines["noise"] = f"{share:.0%} of it is in the layer {name!r}"
+            lines["noise"] = f"{share:.0%} of it is in {name!r}"
     lines |= settings
     return "\n".join(f"{label:<14}{text}" for label, text in lines.items() if text)

@@ -18,7 +18,7 @@ _LARGEST_SIZE = 1e100  # so that squares stay finite
 _FEW_STEPS = 3.5
 # Independent steps do not vary by so small a share of what their samples' norms imply.
 _REPEATED = 1e-2
-# These three are set by the simulations in tests/torch/test_coverage.py.
+# These three trade width for coverage, as tests/torch/test_coverage.py measures them.
 _TREND_STEPS = 9  # a trend counts from one standard error at this many steps, and sooner with more
 _TREND_REACH = 1.25
 _TAIL_MARGINS = 3.0
