@@ -115,6 +115,7 @@ def test_an_unresolved_signal_has_a_lower_bound_and_a_way_out(steps, way):
     monitor, _ = monitored(batches - 0.5 * batches.mean(1, keepdim=True))
     (low, high), lines = monitor.noise_scale_interval(), printed(monitor)
     assert (monitor.noise_scale, high) == (math.inf, math.inf)
+    assert COUNT < low < 100 * COUNT
     assert lines["noise scale"].startswith("at least")
     assert float(lines["noise scale"].split()[2]) == pytest.approx(low, rel=5e-3)
     assert "not resolved" in lines["95% interval"]

@@ -23,9 +23,7 @@ def _verdict(history: History, low: float, high: float) -> str:
     if batch_size > factor * high:
         return "above the noise scale: a smaller batch would save compute"
     if batch_size > high:
-        return (
-            "a little above the noise scale, but the critical size is typically twice that: keep it"
-        )
+        return "a little above the noise scale, where the critical size typically is: keep it"
     return "within that interval"
 
 

@@ -115,7 +115,8 @@ class Sums(NamedTuple):
         excess = self.excess - (1 if steps < _FEW_STEPS else 4) * self.crossed
         tail = math.sqrt(max(excess, 0)) / self.noise
         unseen = math.exp(-_TAIL_MARGINS * quantile * tail)
-        ends = highest, (lowest + min(trend, 0)) * unseen
+        # A signal that has come out negative is no evidence for one below the error.
+        ends = max(highest, margin), (lowest + min(trend, 0)) * unseen
         low, high = (1 / end if end > 0 else math.inf for end in ends)
         return low, high
 
