@@ -255,10 +255,11 @@ class Monitor:
             factor = totals.common_factor(loss_scale, group, bool(layouts))
             summary = summary_of(statistics, factor, totals.loss_scale, group, layouts, by_batches)
         if summary is None:
-            self.overflowed += not statistics.is_early
             if statistics.is_early:  # the next step takes its turn
                 self._is_overdue = True
                 self._begin_step()
+            else:
+                self.overflowed += 1
             return None
         self._proved |= totals.proved
         self._words = totals.words or self._words
@@ -298,8 +299,8 @@ class Monitor:
         return figure_of(self._history)
 
     def __str__(self) -> str:
-        scaler = self._optimizer and f"{type(self._optimizer).__name__}, power={self._power:g}"
-        return describe(self._history, {"scaled by": scaler or "", "samples": self._words})
+        scaling = self._optimizer and f"{type(self._optimizer).__name__}, power={self._power:g}"
+        return describe(self._history, {"scaled by": scaling or "", "samples": self._words})
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which JSON can hold, to be saved between steps. It has the whole history."""
