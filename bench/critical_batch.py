@@ -36,12 +36,7 @@ def _options(training: Training) -> dict[str, dict[str, Any]]:
     trained = [name for name, each in model.named_parameters() if each.requires_grad]
     options: dict[str, dict[str, Any]] = {_PLAIN: {"parameters": trained}}
     if isinstance(optimizer, torch.optim.Adam):
-        for power in (0.5, 1):
-            options[f"power={power}"] = {
-                "parameters": trained,
-                "optimizer": optimizer,
-                "power": power,
-            }
+        options |= {f"power={p}": {"optimizer": optimizer, "power": p} for p in (0.5, 1)}
     norms = {n: m for n, m in model.named_modules() if isinstance(m, nn.LayerNorm | nn.GroupNorm)}
     for layer in norms.values():
         layer.requires_grad_()  # under LoRA the optimizer still leaves them as they are

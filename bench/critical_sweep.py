@@ -1,7 +1,8 @@
 """The critical batch size by brute force: steps to a loss, at each size's best learning rate."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from bench.critical_tasks import Task
 SEEDS = range(3)
 _CHECK_SPACING = 1.05
 _MOST_STEPS_AT_THE_LARGEST = 500
-_TOLERATED = 1.25  # a rate that is within this of the best does not end the search
+_TOLERATED = 1.25  # a rate is given up once it has taken this many times the best one's steps
 
 
 class Training:
@@ -36,26 +37,27 @@ class Training:
             yield step
             self.optimizer.step()
 
-    def steps_to(self, goal: float, size: int, first_check: float, most: float) -> float:
-        """Interpolated between checks. Infinite if `most` are not enough."""
-        due, earlier = first_check, None
-        for step in self.steps(size, int(most * _CHECK_SPACING) + 2):
-            if step < due:
-                continue
-            with torch.no_grad():
-                loss = float(self._loss(slice(self._task.judged)))
-            if loss < goal and earlier is None:  # it got there sooner than was thought possible
-                raise _TooLate
-            if loss < goal and earlier:
-                return float(np.interp(goal, [loss, earlier[1]], [step, earlier[0]]))
-            if not math.isfinite(loss):
-                break
-            due, earlier = step * _CHECK_SPACING, (step, loss)
-        return math.inf
+    def judged_loss(self) -> float:
+        with torch.no_grad():
+            return float(self._loss(slice(self._task.judged)))
 
 
-class _TooLate(Exception):
-    pass
+def _steps_to(
+    goal: float, start: Callable[[], Training], size: int, first_check: float, most: float
+) -> float:
+    """Interpolated between checks. Infinite if `most` are not enough."""
+    training, due, earlier = start(), first_check, None
+    for step in training.steps(size, int(most * _CHECK_SPACING) + 2):
+        if step < due:
+            continue
+        if (loss := training.judged_loss()) < goal:
+            if earlier is None:  # it got there sooner than was thought possible
+                return _steps_to(goal, start, size, 0, most) if step else 0
+            return float(np.interp(goal, [loss, earlier[1]], [step, earlier[0]]))
+        if not math.isfinite(loss):
+            break
+        due, earlier = step * _CHECK_SPACING, (step, loss)
+    return math.inf
 
 
 class Tuned(NamedTuple):
@@ -78,13 +80,8 @@ def _tuned(task: Task, goal: float, size: int, guess: float, least: float, most:
                 if math.inf in steps or allowed <= 0:
                     steps.append(math.inf)
                     continue
-                try:
-                    found = Training(task, rate, seed).steps_to(
-                        goal, size, least, min(most, allowed)
-                    )
-                except _TooLate:
-                    found = Training(task, rate, seed).steps_to(goal, size, 0, min(most, allowed))
-                steps.append(found)
+                start = functools.partial(Training, task, rate, seed)
+                steps.append(_steps_to(goal, start, size, least, min(most, allowed)))
             tried[power] = Tuned(size, rate, steps)
         return sum(tried[power].steps)
 
