@@ -1,4 +1,7 @@
+import argparse
+import collections
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -47,10 +50,27 @@ def replaced(old, new):
     return write
 
 
-def save_twice(path):
-    with path.open("wb") as file:
-        np.save(file, VALUES)
-        np.save(file, VALUES)
+def saved_twice(store, **options):
+    def write(path):
+        with path.open("wb") as file:
+            store(file, VALUES, **options)
+            store(file, VALUES, **options)
+
+    return write
+
+
+def zeroed(store):
+    def write(path):
+        store(path, np.tile(VALUES, 10))
+        with path.open("r+b") as file:
+            file.seek(8192)
+            file.write(bytes(4096))
+
+    return write
+
+
+def numbered(parts):
+    return {f"grad_{number}": part for number, part in enumerate(parts)}
 
 
 def cut(write_whole, keep):
@@ -105,10 +125,10 @@ def test_no_signal_in_both_formats(tmp_path, capsys):
         ("g.npy", cut(np.save, 30), "truncated"),
         ("g.npy", cut(np.save, 0), "truncated"),
         ("g.npz", cut(np.savez, -40), "truncated"),
-        ("g.npy", save_pickle, "pickled"),
-        ("g.pt", lambda path: torch.save(torch.nn.Linear(2, 2), path), "pickled objects"),
+        ("g.npy", save_pickle, "plain pickle"),
+        ("g.pt", lambda path: torch.save(torch.nn.Linear(2, 2), path), "pickled torch.nn.modules.linear.Linear"),
         ("g.pt", cut(save_torch, -40), "truncated"),
-        ("g.pt", lambda path: save_torch(path, {"a": VALUES, "run": "one"}), "run is not a tensor"),
+        ("g.pt", lambda path: save_torch(path, {"a": VALUES, "run": "one"}), "run is a pickled str"),
         (
             "g.pt",
             lambda path: save_torch(path, {"a.b": VALUES, "a": {"b": VALUES}}),
@@ -127,11 +147,17 @@ def test_no_signal_in_both_formats(tmp_path, capsys):
         ("g.npy", replaced(b"(50, 3,", b"(-5,-3,"), "truncated"),
         ("g.npy", lambda path: path.mkdir(), "folder"),
         ("g.npy", lambda path: np.save(path, 3.0), "single number"),
-        ("g.npy", lambda path: np.save(path, {"a": VALUES}), "pickled"),
-        ("g.npz", lambda path: np.savez(path, a=np.array([{}, {}])), "pickled"),
+        ("g.npz", lambda path: np.savez(path, a=np.array([{1}, {2}])), "a.1 is a pickled"),
+        ("g.pt", lambda path: torch.jit.trace(torch.nn.Tanh(), torch.ones(1)).save(path), "Script"),
+        ("g.pt", saved_twice(save_torch), "several calls"),
+        ("g.pt", saved_twice(save_torch, _use_new_zipfile_serialization=False), "several calls"),
+        ("g.npz", saved_twice(np.savez), "several calls"),
+        ("g.npy", saved_twice(lambda file, a: np.save(file, {"a": a})), "holds several"),
+        ("g.pt", zeroed(save_torch), "damaged (Bad CRC"),
+        ("g.npz", zeroed(np.savez), "damaged (Bad CRC"),
         ("g.npy", lambda path: np.save(path, ["1", "2"]), "not numeric"),
         ("g.csv", lambda path: path.write_text("1,2\n3,4\n"), "no format that gradvar reads"),
-        ("g.npy", save_twice, "one array per"),
+        ("g.npy", saved_twice(np.save), "a file of its own"),
         ("g.npz", lambda path: np.savez(path, a=VALUES, step=3), "step is a single number"),
         ("g.npz", lambda path: np.savez(path, a=VALUES, b=VALUES[1:]), "number of samples"),
         ("g.npy", lambda path: np.save(path, [1, np.nan]), "NaN or infinity"),
@@ -183,8 +209,92 @@ def test_what_torch_saves(is_archive, tmp_path, capsys):
         assert measured(capsys, tmp_path / "g.pt") == (pytest.approx(gradvar.snr(VALUES)), "")
     chosen = measured(capsys, tmp_path / "g.pt", "--keys", "layers.0.*")[0]
     assert chosen == pytest.approx(gradvar.snr(VALUES[:, 1:]))
-    torch.save(list(values.flatten(1)), tmp_path / "g.pt")
-    assert "stack them" in measured(capsys, tmp_path / "g.pt")[1]
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("is_archive", [True, False])
+def test_whatever_else_is_pickled_in_a_pt(protocol, is_archive, tmp_path, capsys):
+    marked = torch.nn.Parameter(torch.tensor(VALUES[:, 0, :2]))
+    marked.note, plain = "first", torch.tensor(VALUES[:, 0, 2:])
+    plain.note = "second"
+    grads = collections.defaultdict(list, a=marked, b=plain)
+    grads["c"] += [np.asfortranarray(VALUES[:, 1, :3]), VALUES[:, 1, 3:].astype(">f8")]
+    grads[np.int64(7)] = collections.OrderedDict(
+        d=VALUES[:, 2, :2].astype(ml_dtypes.bfloat16), e=VALUES[:, 2, 2:].tolist()
+    )
+    content = {"grads": grads, "loss": np.float32(0.5), "settings": argparse.Namespace(lr=1)}
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_archive}
+    torch.save(content, path := tmp_path / "g.pt", **options)
+    assert measured(capsys, path, "--keys", "grads.*") == (pytest.approx(gradvar.snr(VALUES)), "")
+    assert "loss is a single number; settings is a pickled argparse.Name" in refusal(capsys, path)
+    assert measured(capsys, path, "--keys", "grads.7.d")[0] == gradvar.snr(VALUES[:, 2, :2])
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".npy"])
+def test_no_code_of_a_file_is_run(suffix, tmp_path, capsys):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    path, content = tmp_path / f"g{suffix}", {"a": VALUES, "b": MakesAFolder()}
+    torch.save(content, path) if suffix == ".pt" else np.save(path, content)
+    assert "b is a pickled posix.mkdir" in refusal(capsys, path)
+    assert measured(capsys, path, "--keys", "a") == (pytest.approx(gradvar.snr(VALUES)), "")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_pt_without_checksums(tmp_path, capsys):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        path = save(tmp_path / "g.pt", VALUES)
+    assert measured(capsys, path)[0] == gradvar.snr(VALUES)
+
+
+@pytest.mark.parametrize("store", [np.save, np.savez_compressed])
+def test_structured_arrays(store, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(_array_files, "BATCH_BYTES", 700)
+    path = tmp_path / ("g.npy" if store is np.save else "g.npz")
+    store(path, np.array([(1,), (3,)], [("w", "f4")]))
+    assert measured(capsys, path)[0] == 3 / 2
+    records = np.zeros(50, [("label", "u1"), ("w", "f8", (2, 4)), ("inner", [("b", ">f2", 4)])])
+    records["w"], records["inner"]["b"] = VALUES[:, 1:], VALUES[:, 0]
+    store(path, records)
+    assert "label holds integers" in refusal(capsys, path)
+    assert measured(capsys, path, "--keys", "*[wb]")[0] == pytest.approx(gradvar.snr(VALUES))
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "way_out"),
+    [
+        ("g.pt", lambda path, parts: torch.save(parts, path), "name each"),
+        ("g.pt", lambda path, parts: torch.save([{"w": each} for each in parts], path), "name"),
+        ("g.pt", lambda path, parts: torch.save({"w": parts, "v": parts}, path), "name each"),
+        ("g.npz", lambda path, parts: np.savez(path, *parts), "name each"),
+        ("g.npz", lambda path, parts: save(path, numbered(parts)), "--keys '*'"),
+        ("g.safetensors", lambda path, parts: save(path, numbered(parts)), "--keys '*'"),
+    ],
+)
+@pytest.mark.parametrize("parts", [list(VALUES), np.split(VALUES, [20, 40]), list(VALUES[:, 0])])
+def test_a_list_of_samples_or_batches_is_refused(name, write, way_out, parts, tmp_path, capsys):
+    write(tmp_path / name, parts)
+    error = refusal(capsys, tmp_path / name)
+    for words in (f"{len(parts)} like entries", "samples, stack", "batches, concatenate", way_out):
+        assert words in error
+    if "name" in way_out:
+        assert "like entries" in refusal(capsys, tmp_path / name, "--keys", "*")
+
+
+def test_like_entries_as_parameters(tmp_path, capsys):
+    parts, expected = list(VALUES.swapaxes(0, 1)), (pytest.approx(gradvar.snr(VALUES)), "")
+    assert measured(capsys, save(tmp_path / "g.npz", numbered(parts)), "--keys", "*") == expected
+    torch.save(parts, tmp_path / "g.pt")
+    assert measured(capsys, tmp_path / "g.pt", "--keys=0", "--keys=1", "--keys=2") == expected
+    halves = np.split(VALUES, 2, axis=2)
+    for names in (["fc1", "fc2"], ["h.0.w", "h.1.w"]):
+        path = save(tmp_path / "g.pt", dict(zip(names, halves, strict=True)))
+        assert measured(capsys, path) == expected
+    path = save(tmp_path / "g.pt", dict(zip("abcdefghijkl", VALUES.reshape(50, 12).T, strict=True)))
+    assert "For samples, stack them" in refusal(capsys, path)
+    assert measured(capsys, path, "--keys", "*") == expected
 
 
 def test_bfloat16_safetensors_in_a_new_process(tmp_path):
@@ -207,12 +317,9 @@ def test_entries_that_are_no_gradients(suffix, tmp_path, capsys):
         assert part in error
     assert measured(capsys, path, "--keys", "gr*") == (pytest.approx(gradvar.snr(VALUES)), "")
     both = pytest.approx(gradvar.snr({"a": VALUES, "b": entries["loss"]}))
-    value, warning = measured(capsys, path, "--keys", "grads", "--keys", "lo*")
-    assert (value, "loss has one number per sample" in warning, "--keys" in warning) == (
-        both,
-        True,
-        True,
-    )
+    for keys in (["--keys", "grads", "--keys", "lo*"], []):
+        other = save(tmp_path / f"h{suffix}", {name: entries[name] for name in ("grads", "loss")})
+        assert "loss has one number per sample" in refusal(capsys, other, *keys)
     assert measured(capsys, path, "--keys", "grads", "--keys", "loss") == (both, "")
     assert "--keys w* matches nothing" in refusal(capsys, path, "--keys", "grads", "--keys", "w*")
 

@@ -1,7 +1,7 @@
 """Inputs that are easy to get wrong, or that come by an unusual way."""
 
 import gc
-import warnings
+import pickle
 import weakref
 
 import numpy as np
@@ -43,13 +43,64 @@ def test_a_read_only_array_through_dlpack(kind):
     np.testing.assert_allclose(gradvar.squared_norms(kind(array)), np.square(array).sum(axis=1))
 
 
-@pytest.mark.parametrize("function", [gradvar.snr, gradvar.moments])
-def test_a_list_of_flat_gradients(function):
-    with pytest.warns(UserWarning, match="tree of 6 scalar parameters with 4 samples.*stack them"):
-        function(list(VALUES))
-    with warnings.catch_warnings(action="error"):
-        for fine in (VALUES.tolist(), dict(enumerate(VALUES)), [VALUES, VALUES[:, 0]]):
-            function(fine)
+SAMPLES = np.random.default_rng(0).normal(size=(32, 3, 5))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        gradvar.snr,
+        gradvar.moments,
+        gradvar.squared_norms,
+        gradvar.gram,
+        lambda grads: gradvar.gram(SAMPLES, grads),
+        lambda grads: gradvar.alignment(SAMPLES, grads),
+        lambda grads: gradvar.dot(grads, SAMPLES[0]),
+        lambda grads: gradvar.weighted_sum(grads, np.ones(3)),
+        lambda grads: gradvar.clipped_sum(grads, 1),
+        lambda grads: gradvar.target_variance(grads, np.ones((2, 3))),
+    ],
+)
+def test_a_list_of_samples_or_batches_is_refused(function):
+    for count, grads in [
+        (32, list(SAMPLES)),
+        (6, tuple(VALUES)),
+        (4, np.split(SAMPLES, 4)),
+        (2, np.split(SAMPLES, [20])),
+        (32, [{"w": each, "b": each[:, 0]} for each in SAMPLES]),
+        (32, [(each, each[:, 0], None) for each in SAMPLES]),
+        (32, {"w": list(SAMPLES), "b": list(SAMPLES[..., 0])}),
+        (4, [gradvar.per_sample.dense(each, each) for each in np.split(SAMPLES, 4)]),
+    ]:
+        readings = f"{count} like entries.*samples, stack.*batches, concatenate.*parameters, use a"
+        with pytest.raises(ValueError, match=readings):
+            function(grads)
+
+
+def test_lists_that_have_one_reading():
+    first, second, third = SAMPLES.swapaxes(0, 1)
+    for grads in (
+        SAMPLES.tolist(),
+        [SAMPLES],
+        dict(enumerate([first, second, third])),
+        [first, second, third[:, :2], third[:, 2:]],
+        {"layers": [first, second], "head": third},
+        {"a": [first, second], "b": list(third.T)},
+    ):
+        assert gradvar.snr(grads) == pytest.approx(gradvar.snr(SAMPLES))
+
+
+def test_a_stored_accumulator_of_like_parameters_goes_on():
+    columns = list(SAMPLES.reshape(32, 15).T)
+    state = gradvar.moments(SAMPLES).state_dict()
+    layout = "list", (), tuple((key, ("leaf", (), ())) for key in range(15))
+    state["layout"] = np.frombuffer(repr(layout).encode(), np.uint8)
+    moments = pickle.loads(pickle.dumps(gradvar.Moments.from_state_dict(state)))
+    with pytest.raises(ValueError, match="a dict where the earlier samples had a list"):
+        moments.update(dict(enumerate(columns)))  # in which 10 comes before 2
+    moments.update(columns)
+    assert moments.count == 64
+    np.testing.assert_allclose(moments.mean, SAMPLES.mean(0).ravel())
 
 
 def test_no_array_is_held_after_a_call():

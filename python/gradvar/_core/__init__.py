@@ -17,7 +17,7 @@ from gradvar._core.gradients import (
 from gradvar._core.plotting import empty_figure, new_figure, save_figure
 from gradvar._core.progress import Progress, part_of, progress_bar
 from gradvar._core.snr import SignalToNoise, checked_level, snr_from_totals, student_quantile
-from gradvar._core.trees import Layout, Tree
+from gradvar._core.trees import Layout, Tree, layout_of
 
 __all__ = [
     "ARRAY",
@@ -37,6 +37,7 @@ __all__ = [
     "details_of",
     "empty_figure",
     "from_array",
+    "layout_of",
     "new_figure",
     "one_of",
     "part_of",

@@ -32,6 +32,7 @@ class PerSampleGradients:
 
     __array_ufunc__ = None  # so that NumPy's operators refuse it instead of boxing it
     __iter__ = None  # or `[]` would make it a sequence
+    _parameter: Any = None  # which of a model's it belongs to, if that is known
 
     def __init__(
         self, terms: Sequence[Term], shape: tuple[int, ...], source: Array, dtype: str
@@ -52,7 +53,8 @@ class PerSampleGradients:
         chosen = chosen_samples(index, len(self))
         terms = [with_samples(self._device(), term, chosen) for term in self._terms]
         source = self._source._replace(tensor=terms[0].grad_outputs)
-        return PerSampleGradients(terms, (len(chosen), *self.shape[1:]), source, self._dtype)
+        shape = len(chosen), *self.shape[1:]
+        return PerSampleGradients(terms, shape, source, self._dtype)._of(self._parameter)
 
     def __repr__(self) -> str:
         return (
@@ -69,7 +71,8 @@ class PerSampleGradients:
             )
         require_same_place(self._source, other._source, "the two gradients")
         dtype = max(self._dtype, other._dtype)
-        return PerSampleGradients(self._terms + other._terms, self.shape, self._source, dtype)
+        total = PerSampleGradients(self._terms + other._terms, self.shape, self._source, dtype)
+        return total._of(self._parameter)
 
     def materialize(self) -> Any:
         """All the gradients, (N, *parameter shape): float64 if a factor is, else float32."""
@@ -91,6 +94,10 @@ class PerSampleGradients:
         device, result = self._result(self.shape[1:], self._dtype)
         _native.weighted_sum(device, self._terms, weights, result.tensor)
         return result
+
+    def _of(self, parameter: Any) -> "PerSampleGradients":
+        self._parameter = parameter
+        return self
 
     def _device(self) -> Device:
         return self._source.device

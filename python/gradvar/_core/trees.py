@@ -3,7 +3,6 @@
 import ast
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Number
@@ -55,6 +54,22 @@ class Layout:
             else (list if self.kind == "list" else tuple)(built.values())
         )
 
+    def series_lengths(self, names: Mapping[Path, Any], path: Path = ()) -> set[int]:
+        """Each K for which this could also be K samples or K batches: every leaf lies in a list of
+        K like entries. Leaves that `names` tells apart are not alike."""
+        filled = [((*path, key), child) for key, child in self.children if any(child.leaves())]
+        if not filled:
+            return set()
+        lengths = set.intersection(*(child.series_lengths(names, at) for at, child in filled))
+        if self.kind != "dict" and not self.named_tuple and len(filled) > 1:
+            first, *others = (
+                [(inner, shape, names.get(at + inner)) for inner, shape in child.leaves()]
+                for at, child in filled
+            )
+            if all(other == first for other in others):
+                lengths.add(len(filled))
+        return lengths
+
     def without_jax(self) -> "Layout":
         """With dicts for JAX's objects, which may hold functions that no pickle can."""
         children = tuple((key, child.without_jax()) for key, child in self.children)
@@ -94,6 +109,11 @@ class Layout:
                 raise ValueError(
                     f"{leaf_name(path, name)} {now}, but in {own_name} it {before}; {way_out}"
                 )
+        if list(mine) != list(theirs):
+            raise ValueError(
+                f"{name} has a dict where {own_name} had a list, or the reverse, and so another "
+                "order; give both the same nesting"
+            )
 
 
 def leaf_name(path: Path, root: str = "grads") -> str:
@@ -153,13 +173,32 @@ def _visit(value: Any, path: Path, name: str, found: dict[Path, PerSampleGradien
     return Layout("leaf", found[path].shape[1:])
 
 
+def layout_of(grads: Any) -> Layout:
+    return _visit(grads, (), "grads", {})
+
+
+def _require_one_reading(
+    layout: Layout, found: Mapping[Path, PerSampleGradients], name: str
+) -> None:
+    if lengths := layout.series_lengths({path: leaf._parameter for path, leaf in found.items()}):
+        raise ValueError(
+            f"{name} has a list of {max(lengths)} like entries, which can be read as samples, as "
+            "batches or as parameters. For samples, stack each parameter's arrays into one "
+            "(N, ...). For batches, concatenate them, or give each to Moments.update. For "
+            "parameters, use a dict, such as dict(enumerate(the_list))"
+        )
+
+
 class Tree:
     """The argument `grads`, checked. `leaves` is in the layout's order, without the empty ones.
 
-    They are multiplied by `scale`, if that tree is given.
+    They are multiplied by `scale`, if that tree is given. `known` is a layout that is known to be
+    one of parameters.
     """
 
-    def __init__(self, grads: Any, scale: Any = None, name: str = "grads") -> None:
+    def __init__(
+        self, grads: Any, scale: Any = None, name: str = "grads", known: Layout | None = None
+    ) -> None:
         found: dict[Path, PerSampleGradients] = {}
         self.layout = _visit(grads, (), name, found)
         self.leaves = {path: found[path] for path, shape in self.layout.leaves() if 0 not in shape}
@@ -168,6 +207,8 @@ class Tree:
                 f"{name} holds no parameters; pass an array (N, ...) or a tree of them"
             )
         first_path, self.first = next(iter(self.leaves.items()))
+        if int in map(type, first_path) and self.layout != known:
+            _require_one_reading(self.layout, found, name)
         for path, leaf in found.items():
             if (
                 len(leaf) != len(self.first)
@@ -186,20 +227,6 @@ class Tree:
                 leaf, is_wide = self.leaves[path], array.tensor.dtype == "float64"
                 dense = leaf._dense(array, "float64" if is_wide else "float32")
                 self.leaves[path] = leaf._with_scale(dense)
-
-    def warn_of_unstacked(self) -> None:
-        """Call it from a public function. Flat gradients in a list pass for scalar parameters."""
-        children = self.layout.children
-        is_list = self.layout.kind == "list" or (
-            self.layout.kind == "tuple" and not self.layout.named_tuple
-        )
-        if is_list and len(children) > 1 and all(child == Layout("leaf") for _, child in children):
-            warnings.warn(
-                f"grads is a list of {len(children)} one-dimensional arrays, which is read as a "
-                f"tree of {len(children)} scalar parameters with {len(self.first)} samples. If "
-                "each array is one sample's gradient, stack them; if not, pass a dict",
-                stacklevel=3,
-            )
 
     def parameters_in(self, tree: Any, name: str) -> list[Array]:
         """The arrays of a parameter tree, in the order of `leaves`."""

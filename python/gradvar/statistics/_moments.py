@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradvar._backend import CPU, Tensor, _native
-from gradvar._core import Accumulator, Layout, SignalToNoise, Tree, whole_number
+from gradvar._core import Accumulator, Layout, SignalToNoise, Tree, layout_of, whole_number
 
 STATE_VERSION = 1
 _ARRAYS = ("mean", "squared_deviations", "groups")
@@ -33,8 +33,7 @@ class Moments:
 
     def update(self, grads: Any) -> None:
         """Adds a batch: an array (N, ...), a `PerSampleGradients`, or a tree of them."""
-        tree = Tree(grads)
-        tree.warn_of_unstacked()
+        tree = Tree(grads, known=self._layout)
         if len(tree.first) == 0:
             return
         device = tree.first._device()
@@ -171,7 +170,7 @@ class Moments:
     def _restore(self, state: Accumulator | None, outline: Mapping[str, Any]) -> None:
         self._state = state
         if state:
-            self._layout, self._library = Tree(outline["example"]).layout, outline["library"]
+            self._layout, self._library = layout_of(outline["example"]), outline["library"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles name only public things, so that they outlive changes inside the package.

@@ -15,7 +15,6 @@ def snr(grads: Any, *, scale: Any = None) -> SignalToNoise:
     With `scale`, a tree of arrays like the parameters, each gradient is first multiplied by that.
     """
     tree = Tree(grads, scale)
-    tree.warn_of_unstacked()
     if len(tree.first) < 2:
         raise ValueError(
             f"an SNR needs at least 2 samples, and grads has {len(tree.first)}; add more"
