@@ -31,10 +31,6 @@ GRADVAR_API const char* gradvar_internal_supported_isa(int32_t index);
 GRADVAR_API gradvar_status gradvar_internal_take_rows(const gradvar_tensor* from,
                                                       const int64_t* rows, int64_t count, void* to,
                                                       const gradvar_context* context);
-// Replaces each squared norm by min(1, max_norm / norm).
-GRADVAR_API gradvar_status gradvar_internal_clip_weights(double* squared_norms, int64_t count,
-                                                         double max_norm,
-                                                         const gradvar_context* context);
 
 // totals[n] = the sum of the squares of rows[n], or with `is_linear`, of its entries.
 struct gradvar_row_totals {

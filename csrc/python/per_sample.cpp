@@ -136,6 +136,7 @@ void bind_terms(py::module_& module) {
             return term;
           },
           py::arg("factor"), py::arg("allow_tf32") = false)
+      .def_property_readonly("kind", [](const Term& term) { return term.view.kind; })
       .def_readonly("inputs", &Term::inputs)
       .def_readonly("grad_outputs", &Term::grad_outputs)
       .def_readonly("sample_ids", &Term::sample_ids)
@@ -214,13 +215,6 @@ void bind_terms(py::module_& module) {
     invoke(device, py::none(), [&](const gradvar_context* context) {
       return gradvar_internal_take_rows(&view, rows.as<int64_t>(), rows.shape.at(0), out.as<void>(),
                                         context);
-    });
-  });
-
-  module.def("clip_weights", [](const py::object& device, const Tensor& norms, double max_norm) {
-    invoke(device, py::none(), [&](const gradvar_context* context) {
-      return gradvar_internal_clip_weights(norms.as<double>(), norms.shape.at(0), max_norm,
-                                           context);
     });
   });
 

@@ -1,4 +1,4 @@
-// What the binding needs for `g[index]` and for clipped sums.
+// What the binding needs for `g[index]`.
 #include <cstring>
 
 #include "core/internal.h"
@@ -31,12 +31,5 @@ gradvar_status gradvar_internal_take_rows(const gradvar_tensor* from, const int6
     check_samples(call, *from, "a factor", 1, from->dtype >= GRADVAR_INT32);
     const TakeRows job{{}, view_of(*from, ~0u), reinterpret_cast<const i64*>(rows), to};
     if (count) for_each_row(call, job, count, job.from.features.length, take_rows);
-  });
-}
-
-gradvar_status gradvar_internal_clip_weights(double* squared_norms, int64_t count, double max_norm,
-                                             const gradvar_context* context) {
-  return run(context, [&](Call& call) {
-    if (count) for_each(call, ClipWeights{{}, squared_norms, max_norm}, count);
   });
 }

@@ -1,4 +1,4 @@
-// Choosing samples, and weighing them.
+// Choosing samples.
 #pragma once
 
 #include "ops/per_sample/params.h"
@@ -21,21 +21,6 @@ GRADVAR_INLINE void apply(const TakeRows& job, i64 item) {
   };
   const int bytes = item_bytes(job.from.dtype);
   bytes == 2 ? copy(Float16{}) : bytes == 4 ? copy(0u) : copy(u64{});
-}
-
-// Turns each squared norm into min(1, max_norm / norm).
-struct ClipWeights : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_clip_weights";
-  double* values;
-  double max_norm;
-};
-
-GRADVAR_INLINE void apply(const ClipWeights& job, i64 n) {
-  const double norm = GRADVAR_SQRT(job.values[n]);
-  // A weight of zero would hide a norm that has overflowed.
-  job.values[n] = norm <= job.max_norm ? 1
-                  : norm < infinity()  ? job.max_norm / norm
-                                       : not_a_number();
 }
 
 }  // namespace gradvar::per_sample

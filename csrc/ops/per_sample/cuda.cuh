@@ -40,7 +40,6 @@ GRADVAR_FOR_EACH(per_sample_square_factor, SquareFactor)
 GRADVAR_FOR_EACH(per_sample_merge_rank_one, MergeRankOne)
 
 GRADVAR_FOR_EACH(per_sample_take_rows, TakeRows)
-GRADVAR_FOR_EACH(per_sample_clip_weights, ClipWeights)
 
 GRADVAR_KERNEL(per_sample_sort_chunks, SortChunks, kSortThreads, 1, sort_chunks)
 GRADVAR_FOR_EACH(per_sample_merge_keys, MergeKeys)

@@ -11,6 +11,8 @@ from gradvar._core import DetailedFloat, Tree
 from gradvar.statistics._inner import comparable, dots_with
 from gradvar.statistics._norms import norms_of
 
+_ROUNDING = {"float32": 1e-6, "float64": 1e-14}  # of an inner product, over the two norms
+
 
 class Alignment(DetailedFloat):
     """A debiased cosine. Its noise can take it past -1 or 1.
@@ -67,4 +69,5 @@ def alignment(grads: Any, other: Any) -> Alignment:
     length = math.sqrt(one.signal) * math.sqrt(two.signal)
     cosines = one.dots(two) / two.count / length, two.dots(one) / one.count / length
     variance = one.variance(cosines[0]) + two.variance(cosines[1])
-    return Alignment(cosines[0].mean(), stderr=math.sqrt(variance))
+    rounding = max(_ROUNDING[leaf._dtype] for each in (tree, second) for leaf in each.leaves.values())
+    return Alignment(cosines[0].mean(), stderr=math.sqrt(variance + rounding**2))
