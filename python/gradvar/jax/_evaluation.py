@@ -77,7 +77,10 @@ class Evaluation:
         def of_one(own: dict[int, Any]) -> Sequence[Any]:
             return node.apply(*(own.get(index, array) for index, array in enumerate(arrays)))
 
-        return list(jax.vmap(of_one)(varying))
+        try:
+            return list(jax.vmap(of_one)(varying))
+        except Exception:  # JAX has no one type for an operation that it cannot batch
+            return list(lax.map(of_one, varying))
 
     def _scan(self, node: Node) -> list[Any]:
         """Also gives the terms of what it stacks or adds up, and the totals of what it stacks.

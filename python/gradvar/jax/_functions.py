@@ -1,6 +1,7 @@
 """The public functions."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,17 +15,17 @@ from gradvar.jax._arguments import (
     check_batch,
     check_function,
     check_params,
-    checked_loss,
     named_leaves,
 )
 from gradvar.jax._evaluation import Evaluation, Settings
 from gradvar.jax._export import built, exported
 from gradvar.jax._graph import Graph, Value
-from gradvar.jax._jaxpr import traced
+from gradvar.jax._jaxpr import Program
 from gradvar.jax._moves import wide_dtype
 from gradvar.jax._sharding import automatically, sample_spec, spec_of
 from gradvar.jax._terms import Formed, combined
 from gradvar.jax._totals import Totals, squared
+from gradvar.jax._tracing import compiling
 
 
 @jax.tree_util.register_dataclass
@@ -56,15 +57,8 @@ class _Pass(NamedTuple):
 
 @contextlib.contextmanager
 def _running(
-    loss: Callable[..., Any], params: Any, batch: Any, has_aux: bool, variance: bool | None
+    program: Program, results: Any, params: Any, batch: Any, variance: bool | None
 ) -> Iterator[_Pass]:
-    def checked(*arguments: Any) -> tuple[Any, Any]:
-        return checked_loss(loss(*arguments), has_aux)
-
-    # Traced under vmap, so that an example has the type which it would have there.
-    gradient, found = jax.value_and_grad(checked, has_aux=True), []
-    jax.vmap(lambda example: found.append(traced(gradient, params, *example)))(batch)
-    program, (results, _) = found[0]
     weights, arrays = jax.tree.leaves(params), jax.tree.leaves(batch)
     graph = Graph(program, [False] * len(weights) + [True] * len(arrays))
     outputs, gradients = graph.outputs[: -len(weights)], graph.outputs[-len(weights) :]
@@ -74,7 +68,7 @@ def _running(
         settings = Settings(arrays[0], variance, graph.weight_sizes())
         evaluation = Evaluation(graph, [*weights, *arrays], settings)
         values = [evaluation.array(value, per_sample=True) for value in outputs]
-        losses, aux = jax.tree.unflatten(jax.tree.structure(results), values)
+        losses, aux = results.unflatten(values)
         yield _Pass(evaluation, losses, aux, gradients)
 
 
@@ -119,13 +113,13 @@ def value_and_grad(
     the first result is (mean loss, aux of each example).
 
     The report has `snr`, `signal`, `noise` and `squared_norms`, and with `variance=True` each
-    parameter's `variance`. As under `jit`, `loss` is traced once for each shape.
+    parameter's `variance`. Outside `jit`, `loss` is traced in every call.
     """
     check_function(loss)
     named: set[str] = set()
 
-    def compute(params: Any, batch: Any) -> tuple[Any, Any, Report]:
-        with _running(loss, params, batch, has_aux, bool(variance)) as run:
+    def compute(program: Program, results: Any, params: Any, batch: Any) -> tuple[Any, Any, Report]:
+        with _running(program, results, params, batch, bool(variance)) as run:
             totals = [run.evaluation.totals(value) for value in run.gradients]
             _warn_of_forming(params, list(map(run.evaluation.causes, run.gradients)), named)
             like_params, count = jax.tree.structure(params).unflatten, len(run.losses)
@@ -135,25 +129,26 @@ def value_and_grad(
             value = run.losses.mean()
             return (value, run.aux) if has_aux else value, grads, _report(totals, count, variances)
 
-    def measure(params: Any, batch: Any) -> Any:
+    def measure(program: Program, results: Any, params: Any, batch: Any) -> Any:
         whole, each, own = PartitionSpec(), sample_spec(batch), jax.tree.map(spec_of, params)
         report = Report(whole, whole, whole, each, own if variance else None)
         specs = (whole, each) if has_aux else whole, own, report
-        return automatically(compute, (params, batch), specs, only=each)
+        bound = functools.partial(compute, program, results)
+        return automatically(bound, (params, batch), specs, only=each)
 
-    compiled = jax.jit(measure)
+    compiled = compiling(measure, has_aux)
 
     def measured(params: Any, *batch: Any) -> tuple[Any, Any, Report]:
         check_params(params)
         check_batch(batch, least=2)
-        results: tuple[Any, Any, Report] = compiled(params, batch)
+        results: tuple[Any, Any, Report] = compiled(loss, params, batch)
         return results
 
     return measured
 
 
-def _exported(loss: Any, params: Any, batch: Any) -> list[Any]:
-    with _running(loss, params, batch, has_aux=False, variance=None) as run:
+def _exported(program: Program, results: Any, params: Any, batch: Any) -> list[Any]:
+    with _running(program, results, params, batch, variance=None) as run:
         terms = [combined(run.evaluation.terms(value)) for value in run.gradients]
         causes = [{t.cause for t in own if isinstance(t, Formed) and t.cause} for own in terms]
         _warn_of_forming(params, causes, set())
@@ -163,23 +158,24 @@ def _exported(loss: Any, params: Any, batch: Any) -> list[Any]:
         ]
 
 
-def _factors(loss: Any, params: Any, batch: Any) -> Any:
-    return automatically(_exported, (loss, params, batch), PartitionSpec(), only=sample_spec(batch))
+def _factors(program: Program, results: Any, params: Any, batch: Any) -> Any:
+    bound = functools.partial(_exported, program, results)
+    return automatically(bound, (params, batch), PartitionSpec(), only=sample_spec(batch))
 
 
-_compiled_factors = jax.jit(_factors)
+_compiled_factors = compiling(_factors, has_aux=False)
 
 
 def per_sample_gradients(loss: Callable[..., Any], params: Any, *batch: Any) -> Any:
     """A tree like `params` of `PerSampleGradients`, which gradvar's functions take.
 
-    The arguments are as for `value_and_grad`. Call it outside `jit`. It compiles once for each
-    function and shape, so pass the same `loss` object every time.
+    The arguments are as for `value_and_grad`. Call it outside `jit`. It traces `loss` in every
+    call, and compiles only if that gives a new program.
     """
     check_function(loss)
     check_params(params)
     check_batch(batch, least=1)
-    factors = _compiled_factors(jax.tree_util.Partial(loss), params, batch)
+    factors = _compiled_factors(loss, params, batch)
     first = jax.tree.leaves(factors)[0]
     if isinstance(first, jax.core.Tracer):
         raise TypeError(
@@ -188,5 +184,7 @@ def per_sample_gradients(loss: Callable[..., Any], params: Any, *batch: Any) -> 
         )
     device, count = min(first.devices(), key=lambda each: each.id), len(jax.tree.leaves(batch)[0])
     weights, structure = jax.tree.flatten(params)
-    pairs = zip(factors, weights, strict=True)
-    return structure.unflatten([built(own, (count, *jnp.shape(w)), device) for own, w in pairs])
+    pairs = enumerate(zip(factors, weights, strict=True))
+    return structure.unflatten(
+        [built(own, (count, *jnp.shape(w)), device)._of(place) for place, (own, w) in pairs]
+    )

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradvar.jax._jaxpr import Operation, Program
 
-PRODUCTS = ("dot_general", "conv_general_dilated")
+PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 LOOKUPS = ("scatter-add", "dynamic_update_slice")
 SUMS = ("add", "add_any")
 
@@ -188,4 +188,4 @@ def factors_of(node: Node) -> list[Value]:
     if node.name in LOOKUPS:  # where all examples read the same place, it may hold a layer's weight
         return node.inputs[1:] if sum(value.varies for value in node.inputs[1:]) > 1 else []
     is_product = node.name in PRODUCTS or is_outer_product(node)
-    return node.inputs if is_product and all(value.varies for value in node.inputs) else []
+    return node.inputs if is_product and all(value.varies for value in node.inputs[:2]) else []

@@ -4,11 +4,13 @@ A jaxpr leaves this module as a `Program`, whose form is the same for every vers
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 
 # CI runs the newest, and .ci/versions the oldest.
@@ -27,6 +29,7 @@ _SETTINGS = {
     ),
     "dot_general": ("dimension_numbers", "precision"),
     "pad": ("padding_config",),
+    "ragged_dot_general": ("ragged_dot_dimension_numbers", "precision"),
     "reduce_sum": ("axes",),
     "reshape": ("dimensions",),
     "rev": ("dimensions",),
@@ -44,11 +47,13 @@ _OTHER_SETTINGS = {
     *("indices_are_sorted", "unique_indices", "linear", "_split_transpose"),
     *("update_jaxpr", "update_consts", "jaxpr", "ft_in", "ft_out"),
 }
+# Functions that each trace makes anew, and that only a further derivative would call.
+_FOR_DERIVATIVES = {"policy", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """`aval` has a shape, a dtype and a sharding. `literal` is a value written in the program."""
+    """`aval` has a shape, a dtype and a sharding. `literal` is a number written in the program."""
 
     aval: Any
     literal: Any = None
@@ -88,17 +93,53 @@ def check_version() -> None:
         raise ImportError(_unsupported("it is too old"))
 
 
-def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Program, Any]:
-    """The function's program, and its results as a tree of shapes."""
+def traced(function: Callable[..., Any], *arguments: Any) -> tuple[Program, Hashable, Any]:
+    """The function's program, an outline of it, and its results as a tree of shapes.
+
+    Programs with equal outlines differ only in the values of their constants that are no literals.
+    """
     closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
     try:
-        return _program(closed), results
+        return _program(closed), _outline(closed, is_inlined=True), results
     except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
         raise RuntimeError(_unsupported(f"{type(error).__name__}: {error}")) from error
 
 
 def with_dtype(aval: Any, dtype: Any) -> Any:
     return aval.update(dtype=dtype)
+
+
+def _digest(array: Any) -> bytes:
+    if hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return hashlib.sha256(np.asarray(array).tobytes()).digest()
+
+
+def _outline(closed: Any, is_inlined: bool) -> Hashable:
+    """The arrays of a jaxpr that is not inlined stay inside it, so their values count."""
+    from jax.extend.core import Literal
+
+    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    numbers: dict[Any, int] = {}
+
+    def of_atom(atom: Any) -> Hashable:
+        if not isinstance(atom, Literal):
+            return atom.aval, numbers.setdefault(atom, len(numbers))
+        return atom.aval, None if is_inlined and atom.aval.shape else _digest(atom.val)
+
+    def of_setting(value: Any, is_call: bool) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(of_setting(each, is_call) for each in value)
+        return _outline(value, is_inlined and is_call) if hasattr(value, "eqns") else value
+
+    parts: list[Hashable] = [*map(of_atom, (*jaxpr.invars, *jaxpr.constvars))]
+    parts += () if is_inlined else map(_digest, constants)
+    for equation in jaxpr.eqns:
+        is_call = equation.primitive.name in _CALLS
+        settings = equation.params.items()
+        parts += equation.primitive, *map(of_atom, (*equation.invars, *equation.outvars))
+        parts += ((k, of_setting(v, is_call)) for k, v in settings if k not in _FOR_DERIVATIVES)
+    return (*parts, *map(of_atom, jaxpr.outvars))
 
 
 def _program(closed: Any) -> Program:
@@ -121,7 +162,7 @@ def _inline(program: Program, closed: Any, inputs: Sequence[Variable]) -> list[V
     def read(atom: Any) -> Variable:
         if not isinstance(atom, Literal):
             return known[atom]
-        variable = Variable(atom.aval, atom.val)
+        variable = Variable(atom.aval, None if atom.aval.shape else atom.val)
         program.constants[variable] = atom.val
         return variable
 

@@ -63,6 +63,28 @@ def _dot(node: Node, arrays: Arrays) -> Product | None:
     )
 
 
+def _ragged_dot(node: Node, arrays: Arrays) -> Product | None:
+    """Of (rows, in) and (rows, out), summed over each group's rows. A row is given all the groups'
+    inputs, of which only its own group's are not zero."""
+    numbers, (left, right, sizes, *_) = node.params["ragged_dot_dimension_numbers"], node.inputs
+    summed, batch = numbers.dot_dimension_numbers
+    ranks = [len(each.shape) for each in node.inputs]
+    if ranks != [2, 2, 1] or batch[0] or len(summed[0]) != 1 or numbers.rhs_group_dimensions:
+        return None
+    if list(numbers.lhs_ragged_dimensions) != list(summed[0]):
+        return None
+    positions = left.shape[summed[0][0]]
+
+    def build(x: Any, delta: Any, counts: Any) -> tuple[Any, Any]:
+        rows, ends = jnp.arange(positions)[:, None], jnp.cumsum(counts)
+        is_own = (ends - counts <= rows) & (rows < ends)
+        x, delta = jnp.moveaxis(x, summed[0][0], 0), jnp.moveaxis(delta, summed[1][0], 0)
+        return jnp.where(is_own[..., None], x[:, None], 0), delta
+
+    axes = map(Axis, (LEFT, LEFT, RIGHT), node.outputs[0].shape)
+    return _product(node, arrays, (left, right, sizes), build, list(axes), positions)
+
+
 def _outer(node: Node, arrays: Arrays) -> Product | None:
     if not is_outer_product(node):
         return None
@@ -164,6 +186,7 @@ def _update(node: Node, arrays: Arrays) -> Product | None:
 
 RULES: dict[str, Callable[[Node, Arrays], Product | None]] = {
     "dot_general": _dot,
+    "ragged_dot_general": _ragged_dot,
     "mul": _outer,
     "conv_general_dilated": _convolution,
     "scatter-add": _scatter,

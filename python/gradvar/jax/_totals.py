@@ -23,6 +23,7 @@ from gradvar.jax._terms import BOTH, LEFT, RIGHT, Product, Term, sources_of, wit
 _FORMING_COST = 100  # of an entry's passes through memory, in a matrix product's operations
 _CHUNK_ON_CPU, _CHUNK_ELSEWHERE = 2**20, 2**24  # entries that are formed at a time
 _LARGEST_LOSS = 100  # a difference is trusted if its operands are at most this many times as large
+_LARGEST_LOSS_IF_ROUNDED = 8  # where an accelerator may multiply in TF32 or bfloat16
 _LARGEST_LOSS_OF_ONE = 1000  # the same for one sample's norm, which weighs less
 
 
@@ -168,6 +169,13 @@ def _variance(term: Product, factors: Any, mean: Any) -> Any:
     return jnp.where(is_trusted, jnp.maximum(variance, 0), jnp.nan)
 
 
+def _may_be_rounded(term: Product, factors: Any) -> bool:
+    """Whether its mean, which is made at the loss's own precision, may have lost digits."""
+    is_exact = term.is_lookup or term.precision in (arithmetic.EXACT, (arithmetic.EXACT,) * 2)
+    has_float32 = any(factor.dtype == jnp.float32 for factor in factors)
+    return has_float32 and not is_exact and jax.default_backend() != "cpu"
+
+
 def _from_factors(parameter: _Parameter, terms: Sequence[Product]) -> Totals:
     dtype, count, offset = parameter.dtype, parameter.samples, parameter.offset
     mean, norms, magnitudes, factors = 0, 0, 0, []
@@ -190,7 +198,9 @@ def _from_factors(parameter: _Parameter, terms: Sequence[Product]) -> Totals:
     else:
         noise, variance = (jnp.sum(norms) - count * squared(mean)) / (count - 1), None
     largest = jnp.maximum(norms, magnitudes).mean()
-    is_trusted = jnp.isfinite(noise) & (noise * _LARGEST_LOSS >= largest)
+    is_rounded = not parameter.variance and any(map(_may_be_rounded, terms, factors))
+    most = _LARGEST_LOSS_IF_ROUNDED if is_rounded else _LARGEST_LOSS
+    is_trusted = jnp.isfinite(noise) & (noise * most >= largest)
     if offset is not None:
         norms, magnitudes = norms + squared(offset), magnitudes + squared(offset)
         for term, pair in zip(terms, factors, strict=True):
