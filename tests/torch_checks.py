@@ -285,3 +285,15 @@ def unit():
     layer = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.ones_(layer.weight)
     return layer
+
+
+def is_patched():
+    return type(torch.autograd.Variable._execution_engine) is not torch._C._ImperativeEngine
+
+
+def is_unhooked(model):
+    return not (
+        model._forward_hooks
+        or model._forward_pre_hooks
+        or any(p._backward_hooks for p in model.parameters())
+    )

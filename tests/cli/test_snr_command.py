@@ -126,9 +126,17 @@ def test_no_signal_in_both_formats(tmp_path, capsys):
         ("g.npy", cut(np.save, 0), "truncated"),
         ("g.npz", cut(np.savez, -40), "truncated"),
         ("g.npy", save_pickle, "plain pickle"),
-        ("g.pt", lambda path: torch.save(torch.nn.Linear(2, 2), path), "pickled torch.nn.modules.linear.Linear"),
+        (
+            "g.pt",
+            lambda path: torch.save(torch.nn.Linear(2, 2), path),
+            "pickled torch.nn.modules.linear.Linear",
+        ),
         ("g.pt", cut(save_torch, -40), "truncated"),
-        ("g.pt", lambda path: save_torch(path, {"a": VALUES, "run": "one"}), "run is a pickled str"),
+        (
+            "g.pt",
+            lambda path: save_torch(path, {"a": VALUES, "run": "one"}),
+            "run is a pickled str",
+        ),
         (
             "g.pt",
             lambda path: save_torch(path, {"a.b": VALUES, "a": {"b": VALUES}}),

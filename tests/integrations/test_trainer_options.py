@@ -1,5 +1,6 @@
 """`optimizer=` and `unit="batch"` in the real trainers."""
 
+import math
 from functools import partial
 
 import pytest
@@ -72,12 +73,14 @@ def test_an_optimizer_that_holds_a_part_of_the_model():
 
 def test_the_noise_scale_is_logged_in_tokens_too():
     callback = transformers.MonitorCallback(1)
-    model, rows = transformers_runs.bert(), transformers_runs.classes()
-    trainer = transformers_runs.trainer_for(model, rows, callback)
+    rows = [row | {"labels": 0 * row["labels"]} for row in transformers_runs.classes()]  # a signal
+    trainer = transformers_runs.trainer_for(transformers_runs.bert(), rows, callback)
     trainer.train()
     name, logs = "gradvar/smoothed_noise_scale", trainer.state.log_history
     logged = [(row[name], row[f"{name}_tokens"]) for row in logs if name in row]
-    assert logged == [(x, pytest.approx(7 * x)) for x in callback.monitor.history["noise_scale"]]
+    scales = callback.monitor.history["noise_scale"]
+    assert logged == [(x, pytest.approx(7 * x)) if x < math.inf else (None, None) for x in scales]
+    assert min(scales) < math.inf
     assert trainer.state.stateful_callbacks["gradvar"] == callback.monitor.state_dict()
 
 

@@ -296,3 +296,18 @@ def test_deepspeed_is_refused():
     trainer.add_callback(integration.MonitorCallback)
     with pytest.raises(ValueError, match="under DeepSpeed"):
         trainer.train()
+
+
+def test_the_saved_state_is_valid_json_while_the_signal_is_unresolved():
+    def refuse(word):
+        raise ValueError(word)
+
+    options = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+    trained(llama, texts(), callback := MonitorCallback(every=1), **options)
+    state = json.loads(
+        Path("out/checkpoint-1/trainer_state.json").read_text(), parse_constant=refuse
+    )
+    (entry,) = (each for each in state["log_history"] if "gradvar/snr" in each)
+    assert callback.monitor.noise_scale_interval()[1] == float("inf")
+    assert entry["gradvar/smoothed_noise_scale_high"] is None
+    assert entry["gradvar/snr"] == callback.report.snr

@@ -14,7 +14,6 @@ from gradvar.reference import parity as reference
 from networks import TOLERANCE, activations, dtypes, encodings, losses, make_network, parts
 
 
-@pytest.mark.filterwarnings("ignore:.*near the rounding error")
 @settings(max_examples=15)
 @given(st.integers(1, 8), st.integers(0, 2), activations, dtypes, losses, encodings, seeds)
 def test_exact(backend, d, depth, activation, dtype, loss, encoding, seed):
@@ -26,7 +25,8 @@ def test_exact(backend, d, depth, activation, dtype, loss, encoding, seed):
     bound = reference.variance_and_bound(*parts(net), loss, encoding)[1] * 2**d / math.comb(d, k)
     assert result == pytest.approx(expected, abs=TOLERANCE[dtype] * bound)
     assert result.bound == pytest.approx(bound, rel=TOLERANCE[dtype])
-    assert (result.method, result.relative_error, result.backend) == ("exact", 0, backend.label)
+    assert (result.method, result.backend) == ("exact", backend.label)
+    assert result.relative_error == 0 or expected < 1e-12 * bound
 
 
 @pytest.mark.parametrize("k", range(1, 10))
@@ -45,10 +45,22 @@ def test_a_class_of_one_has_no_variance(k, method):
     assert (result, result.log2, result.relative_error) == (0, -math.inf, 0)
 
 
-def test_a_value_lost_in_rounding_is_flagged():
-    net = make_network([10, 8, 1], "tanh", np.float32, gain=0.05)
-    with pytest.warns(RuntimeWarning, match="use float64"):
-        gradvar.parity_variance(10, net, degree=8, loss="square")
+@pytest.mark.parametrize(("method", "samples"), [("exact", None), ("sampled", 2**16)])
+def test_a_value_below_the_rounding_of_float32(method, samples):
+    net = make_network([10, 8, 1], "tanh", np.float32, gain=0.1)
+    expected = reference.degree_variance(*parts(net), "square", "binary", 8)
+    result = gradvar.parity_variance(
+        10, net, degree=8, loss="square", method=method, samples=samples
+    )
+    assert expected < 1e-17 * result.bound
+    assert result == pytest.approx(expected, rel=max(3 * result.relative_error, 1e-4), abs=0)
+    assert result.relative_error < 0.3
+
+
+def test_a_value_below_the_rounding_of_float64():
+    result = gradvar.parity_variance(10, make_network([10, 8, 1], "tanh", gain=1e-4), degree=8)
+    assert result < 1e-30
+    assert result.relative_error > 1
 
 
 def test_sampled(backend):

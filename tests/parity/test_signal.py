@@ -41,7 +41,41 @@ def test_exact(backend, d, hidden, activation, dtype, loss, encoding, seed):
     expected, norm = signal_by_definition(net, bits, loss, encoding)
     got = gradvar.parity_signal(d, bits, net, loss=loss, encoding=encoding, device=backend.device)
     assert got**0.5 == pytest.approx(expected**0.5, abs=TOLERANCE[dtype] * norm**0.5)
-    assert (got.stderr, got.method, got.backend) == (0, "exact", backend.label)
+    assert (got.method, got.backend) == ("exact", backend.label)
+    assert got.stderr <= (1e-26 * norm if expected < 1e-24 * norm else 0)
+
+
+@pytest.mark.parametrize(("method", "samples"), [("exact", None), ("sampled", 2**14)])
+def test_a_signal_below_the_rounding_of_float32(backend, method, samples):
+    options = {"loss": "square", "method": method, "samples": samples, "device": backend.device}
+    net = make_network([9, 8, 1], "tanh", np.float32, gain=0.1)
+    expected, norm = signal_by_definition(net, list(range(8)), "square", "binary")
+    got = gradvar.parity_signal(9, range(8), net, **options)
+    assert expected < 1e-18 * norm
+    assert got == pytest.approx(expected, abs=max(4 * got.stderr, 1e-4 * expected))
+    assert got.stderr < 0.05 * expected
+
+
+def test_a_signal_below_the_rounding_of_float64():
+    """It falls as the 16th power of the gain, to about 1e-60."""
+    got = gradvar.parity_signal(9, range(8), make_network([9, 8, 1], "tanh", gain=1e-4))
+    assert 0 < got < got.stderr < 1e-29
+
+
+def test_a_signal_in_points_that_are_not_drawn():
+    """The one unit is active only where the first 16 bits are all set."""
+    first = np.repeat([1.0, 0], [16, 2])[None]
+    net = gradvar.MLP([first, np.ones((1, 1))], [np.array([-15.5]), np.zeros(1)], "relu")
+    exact = gradvar.parity_signal(18, [0, 1], net, loss="square")
+    blind = gradvar.parity_signal(18, [0, 1], net, loss="square", method="sampled", samples=1024)
+    assert (blind, blind.stderr, exact > 0) == (0, np.inf, True)
+    with pytest.warns(RuntimeWarning, match="raise samples"):
+        degree = gradvar.parity_variance(
+            18, net, loss="square", degree=2, method="sampled", samples=1024
+        )
+    assert degree.relative_error == np.inf
+    patient = gradvar.parity_signal(18, [0, 1], net, loss="square", method="sampled")
+    assert abs(patient - exact) < 4 * patient.stderr < exact
 
 
 @given(

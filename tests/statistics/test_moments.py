@@ -231,7 +231,7 @@ def test_a_refused_update_changes_nothing(backend, value, count):
         with pytest.raises(ValueError, match=r"grads\[1\] holds NaN or infinity.* sample 2"):
             moments.update(bad)
         with pytest.raises(ValueError, match=r"grads\[1\] has gradients of shape \(\), but"):
-            moments.update([good[0], good[0]])
+            moments.update({0: good[0], 1: good[0]})
         with pytest.raises(ValueError, match=r"other\[1\] is absent"):
             moments.merge(gradvar.moments(good[:1]))
         moments.update(np.empty((0, 9)))

@@ -104,7 +104,7 @@ def test_each_algorithm(backend, algorithm, dtype, request):
     launched = request.getfixturevalue("emulator").launched
     launched.clear()
     stored = formed.astype(dtype)
-    grads = [dense, dense + dense, backend.put(stored)]
+    grads = {"a": dense, "b": dense + dense, "c": backend.put(stored)}
     check(backend, grads, [formed, 2 * formed, stored], slopes, tolerance_for(x))
     if backend.name == "emulator":
         assert ("targets_fold_pairs" in launched) == (algorithm != "sums")
@@ -122,7 +122,7 @@ def test_each_algorithm(backend, algorithm, dtype, request):
 def test_sizes_past_a_cpus_buffers(backend, count, targets, rows, columns):
     x, delta, slopes = normal((count, columns), (count, rows), (targets, count))
     formed, dense = layers.dense(x, delta), per_sample.dense(backend.put(x), backend.put(delta))
-    grads = [dense, dense + dense, backend.put(formed)]
+    grads = {"a": dense, "b": dense + dense, "c": backend.put(formed)}
     check(backend, grads, [6**0.5 * formed], slopes, 1e-12)
 
 

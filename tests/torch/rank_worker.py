@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 
 import gradvar
 import ranks
+from gradvar.torch import _ranks
 from torch_checks import Model, looped, mlp, squared_error
 
 rank = ranks.fork(2)
@@ -91,6 +94,41 @@ results["weights"] = []
 for option in ("static_graph", "find_unused_parameters", "gradient_as_bucket_view"):
     results["weights"].append(trained(True, **{option: True}))
     assert results["weights"][-1] == trained(False, **{option: True}), option
+
+
+def counts_with(makes, steps, delay=0):
+    """Of three steps, on the ranks that make a monitor and call its step()."""
+    wrapped = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    monitor, found = gradvar.torch.Monitor(wrapped) if rank in makes else None, []
+    for step in range(3):
+        wrapped.zero_grad()
+        wrapped(inputs).mean().backward()
+        time.sleep(delay * rank * (step == 0))
+        if rank in steps:
+            found.append(monitor.step().snr.count)
+    dist.barrier()
+    return found, "this one alone" in str(monitor)
+
+
+with mock.patch.object(_ranks, "_WAIT_FOR_A_MONITOR", 0.1):
+    assert counts_with([0], [0]) == [([2, 2, 2], True), ([], False)][rank]
+    assert counts_with([1], [1]) == [([], False), ([3, 3, 3], True)][rank]
+    assert counts_with([0, 1], [0, 1], delay=0.5) == ([5, 5, 5], False)
+    warns = contextlib.nullcontext() if rank else pytest.warns(match="not all came to step")
+    with mock.patch.object(_ranks, "_WAIT_FOR_ITS_STEP", 0.2), warns:
+        assert counts_with([0, 1], [0]) == [([2, 2, 2], True), ([], False)][rank]
+
+# A rank without samples has seen no rounding, and must still agree on what to reduce.
+wide = nn.Linear(128, 300, bias=False)
+alike = 1 + 0.015 * torch.randn(2, 8, 128, generator=torch.Generator().manual_seed(0))
+with gradvar.torch.Monitor(wide) as monitor:
+    found = []
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            wide(alike[rank] if rank else alike[0, :0]).float().sum(1).mean().backward()
+        found.append(monitor.step().snr)
+    assert [each.stderr < float("inf") for each in found] == [False, True]
+    assert found[1] == pytest.approx(gradvar.snr(alike[1].bfloat16()), rel=1e-3)
 
 
 def synced(self, x):

@@ -5,6 +5,7 @@ import datetime
 import functools
 import gc
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvar
 import ranks
-from gradvar.torch import Monitor, Report
+from gradvar.torch import Monitor, Report, _ranks
 from gradvar.torch._report import ParameterReport
 from torch_checks import (
     Model,
@@ -361,6 +362,43 @@ def case_dtensors_and_freed_tensors():
         gradvar.parity_variance(
             5, fully_shard(nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 1)))
         )
+
+
+def case_a_monitor_on_one_rank_is_refused():
+    model = sharded(language_model())
+    monitor = Monitor(model) if rank == 0 else None
+    with mock.patch.object(_ranks, "_WAIT_FOR_A_MONITOR", 0.1):
+        squared_error(model(torch.randint(11, (2, 3)))).mean().backward()
+    if monitor:
+        with pytest.raises(RuntimeError, match=r"make a Monitor and call step\(\) on every rank"):
+            monitor.step()
+        monitor.close()
+    dist.barrier()
+
+
+def case_ranks_that_drop_their_monitors_at_different_times():
+    model = sharded(language_model())
+    monitor = Monitor(model)
+    for step in range(3):
+        squared_error(model(torch.randint(11, (2, 3)))).mean().backward()
+        if step == 0:
+            assert monitor.step().snr.count == 8
+            monitor = None if rank == 1 else monitor
+        assert any(type(each).__name__ == "_Hook" for _, each in model._forward_hooks.items()) == (
+            step == 0
+        )
+
+
+def case_alike_gradients():
+    model = fully_shard(nn.Linear(100, 90, bias=False))
+    inputs = 1 + 1e-4 * torch.randn(RANKS, 4, 100, generator=torch.Generator().manual_seed(0))
+    with Monitor(model) as monitor:
+        found = []
+        for _ in range(2):
+            model(inputs[rank]).sum(1).mean().backward()
+            found.append(monitor.step().snr)
+    assert [each.resolved for each in found] == [False, True]
+    assert found[1] == pytest.approx(gradvar.snr(inputs.flatten(0, 1)), rel=1e-3)
 
 
 cases = {name: case for name, case in globals().items() if name.startswith("case_")}

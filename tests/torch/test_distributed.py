@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 @pytest.mark.slow
 def test_sharded_models():
     passed = results_of(HERE / "sharded_worker.py")
-    assert len(passed[0]) == 16
+    assert len(passed[0]) == 19
     assert passed == [passed[0]] * 4
 
 

@@ -291,3 +291,18 @@ def test_modules_in_the_other_parity_functions(loss, monkeypatch):
 def test_bad_modules_in_parity_variance(net, message):
     with pytest.raises(ValueError, match=message):
         gradvar.parity_variance(3, net)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stride": (2, 1), "output_padding": (1, 0)},
+        {"stride": (1, 2), "dilation": 3, "output_padding": (2, 2), "padding": 2, "groups": 2},
+    ],
+)
+@pytest.mark.parametrize("is_normalised", [False, True])
+def test_a_transposed_convolution_with_any_output_padding(settings, is_normalised):
+    layer = nn.ConvTranspose2d(4, 6, 3, **settings)
+    if is_normalised:
+        layer = nn.utils.parametrizations.weight_norm(layer)
+    check_model(layer, torch.randn(5, 4, 3, 4))

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import json
 import math
 import weakref
@@ -19,6 +18,8 @@ from torch_checks import (
     Model,
     assert_report,
     column,
+    is_patched,
+    is_unhooked,
     looped,
     mlp,
     smoothed,
@@ -97,11 +98,9 @@ def test_autocast_and_a_scaler(variance, dtype):
 
 def test_variances_at_a_large_mean():
     model = nn.Linear(1, 1, bias=False)
-    with Monitor(model, variance=True) as exact, Monitor(model) as blurred:
+    with Monitor(model, variance=True) as exact:
         model(column(10000, 10001, 10002)).mean().backward()
         assert exact.step().parameters["weight"].variance.item() == pytest.approx(1, rel=1e-6)
-        with pytest.warns(RuntimeWarning, match="variance=True"):
-            blurred.step()
 
 
 @pytest.mark.filterwarnings("ignore:2.weight took the slow route")
@@ -121,18 +120,6 @@ def test_dropout_sees_the_same_random_numbers():
     )
 
 
-def is_patched():
-    return type(torch.autograd.Variable._execution_engine) is not torch._C._ImperativeEngine
-
-
-def is_unhooked(model):
-    return not (
-        model._forward_hooks
-        or model._forward_pre_hooks
-        or any(p._backward_hooks for p in model.parameters())
-    )
-
-
 def test_every_and_close():
     model, inputs = mlp(), torch.randn(6, 5)
     gc.collect()  # the monitors that other tests have left open
@@ -148,14 +135,6 @@ def test_every_and_close():
     assert not is_patched()
     with pytest.raises(RuntimeError, match="closed"):
         monitor.step()
-
-
-def test_copies_of_a_monitored_model_are_not_monitored():
-    model, inputs = mlp(), torch.randn(6, 5)
-    with Monitor(model) as monitor:
-        torch.save(model, io.BytesIO())
-        copy.deepcopy(model)(inputs).sum().backward()
-        assert train_step(model, monitor, inputs).snr.count == 6
 
 
 def test_passes_without_a_backward_leave_nothing_behind():
@@ -312,6 +291,7 @@ def test_the_noise_scale_the_state_and_the_flat_report():
         (lambda m: Monitor(m, scaler=1024), "scaler must be"),
         (lambda m: Monitor(m, samples=8), "samples must be a function"),
         (lambda m: Monitor(m.parameters()), "model must be"),
+        (lambda m: Monitor(torch.jit.script(m)), "model is TorchScript"),
         (lambda m: Monitor(m).step(), "after backward"),
         (lambda m: Monitor(m).step(0), "loss_scale must be"),
         (

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import gradvar
 from gradvar.reference.parity import cube
+from torch_checks import Model
 
 D, BITS = 6, [0, 2, 3]
 
@@ -132,3 +133,50 @@ def test_refusals(model, options, message):
     for function in (gradvar.parity_gradient, gradvar.parity_signal):
         with pytest.raises(ValueError, match=message):
             function(D, BITS, model, **options)
+
+
+def own_noise(self, h):
+    return h + torch.randn(h.shape, generator=self.generator)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda self, h: functional.dropout(h, 0.5, self.training),
+        lambda self, h: (
+            h + 0 * torch.rand(()) if self.training else h
+        ),  # a layer that is seldom cut
+        lambda self, h: own_noise(self, h) if self.training else h,
+        lambda self, h: functional.batch_norm(h, self.mean, self.var, training=self.training),
+    ],
+)
+def test_a_module_that_is_random_or_mixes_points_is_refused(layer):
+    model = Model(lambda s, x: s.b(layer(s, s.a(x)).tanh()), a=nn.Linear(D, 7), b=nn.Linear(7, 1))
+    model.generator, model.mean, model.var = torch.Generator(), *map(nn.Buffer, torch.ones(2, 7))
+    state = torch.get_rng_state()
+    for function in (gradvar.parity_signal, gradvar.parity_gradient):
+        with pytest.raises(ValueError, match=r"random, or mixes.*net\.eval"):
+            function(D, BITS, model)
+    assert torch.equal(state, torch.get_rng_state())
+    assert model.mean.tolist() == [1] * 7
+    assert gradvar.parity_signal(D, BITS, model.eval()) > 0
+
+
+def test_a_monitor_does_not_change_how_ties_fall():
+    model = nn.Sequential(nn.Linear(10, 20), nn.ReLU(), nn.Linear(20, 1))
+    with torch.no_grad():
+        model[0].weight.copy_(0.1 * torch.randint(-1, 2, (20, 10)))
+        model[0].bias.zero_()
+    plain = gradvar.parity_signal(10, BITS, model)
+    with gradvar.torch.Monitor(model):
+        monitored = gradvar.parity_signal(10, BITS, model)
+    assert (monitored, monitored.backend) == (plain, plain.backend)
+
+
+def test_a_signal_below_a_modules_rounding_has_an_error_bar():
+    model = nn.Sequential(nn.Linear(9, 8), nn.Softplus(), nn.Linear(8, 1))
+    model[0].weight.data *= 0.3
+    narrow = gradvar.parity_signal(9, range(8), model, loss="square")
+    wide = gradvar.parity_signal(9, range(8), model.double(), loss="square")
+    assert wide.stderr == 0
+    assert 100 * wide < narrow < narrow.stderr < 1e-11

@@ -166,6 +166,8 @@ def test_a_row_that_holds_several_samples():
     model, row = unit(), BATCHES.view(1, 4, 1)
     with Monitor(model) as monitor, Monitor(model, samples=lambda x: x.shape[1]) as told:
         model(row).mean().backward()
-        with pytest.raises(ValueError, match="samples= if a row holds several"):
-            monitor.step()
+        assert monitor.step() is None
         assert told.step().squared_norms.tolist() == pytest.approx([1, 9, 25, 49])
+        model(row).mean().backward()
+        with pytest.warns(UserWarning, match="two steps in a row.*samples= if a row holds several"):
+            assert monitor.step() is None

@@ -39,7 +39,11 @@ def _rows(device: Device, tensor: Tensor, rows: Chosen) -> Tensor:
         first, step = (int(rows[0]), int(rows[:2][-1] - rows[0])) if len(rows) else (0, 0)
         layout = shape, (step * stride, *strides), 0, 1, tensor.dtype, tensor.gpu
         return Tensor(tensor.pointer + first * stride, *layout, tensor)
-    copy = device.empty(shape, tensor.dtype)
+    return copy_of_rows(device, tensor, rows)
+
+
+def copy_of_rows(device: Device, tensor: Tensor, rows: NDArray[np.int64]) -> Tensor:
+    copy = device.empty((len(rows), *tensor.shape[1:]), tensor.dtype)
     _native.take_rows(device, tensor, device.upload(rows), copy)
     return copy
 

@@ -1,7 +1,7 @@
 """One parameter's gradient for each sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from gradvar._backend import (
     require_same_place,
     to_host,
 )
-from gradvar._core.choice import chosen_samples, with_samples
+from gradvar._core.choice import chosen_samples, copy_of_rows, with_samples
 
 # The kinds of gradvar.h.
 ARRAY, DENSE, CONV, EMBEDDING, BIAS, SCALE = range(6)
@@ -135,6 +135,20 @@ class PerSampleGradients:
         """Times a dense array with an entry for each of the parameter's."""
         terms = [term.with_scale(scale) for term in self._terms]
         return PerSampleGradients(terms, self.shape, self._source, max(self._dtype, scale.dtype))
+
+    def _with_copies(self, is_wanted: Callable[[Tensor], bool]) -> "PerSampleGradients":
+        """Of some of its factors."""
+
+        def own(factor: Any) -> Any:
+            if factor is None or not is_wanted(factor):
+                return factor
+            return copy_of_rows(self._device(), factor, np.arange(factor.shape[0]))
+
+        terms = [
+            term.with_rows(own(term.inputs), own(term.grad_outputs), term.sample_ids, len(self))
+            for term in self._terms
+        ]
+        return PerSampleGradients(terms, self.shape, self._source, self._dtype)
 
     def _reshaped(self, shape: tuple[int, ...]) -> "PerSampleGradients":
         return PerSampleGradients(self._terms, shape, self._source, self._dtype)

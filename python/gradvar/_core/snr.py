@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from numbers import Real
 from statistics import NormalDist
+from typing import Self
 
 from gradvar._backend import _native
 from gradvar._core.detailed import DetailedFloat
@@ -61,7 +62,7 @@ class SignalToNoise(DetailedFloat):
         plugin: the plain ratio |m|^2 / (tr S (N - 1) / N), which is never far below 1 / N.
         noise_scale: noise / signal, infinite unless the signal is positive.
         count: N.
-        stderr: the standard error of the SNR.
+        stderr: the standard error of the SNR. Infinite if rounding has eaten the noise.
         heavy_tailed: a few samples carry the norms, so `stderr` may be too small.
     """
 
@@ -75,16 +76,29 @@ class SignalToNoise(DetailedFloat):
     stderr: float
     heavy_tailed: bool = False  # for results that were pickled without it
     _degrees: int
+    _extremes: "tuple[SignalToNoise, SignalToNoise] | None" = None  # that rounding leaves possible
+
+    def _between(
+        self, lowest: "SignalToNoise", highest: "SignalToNoise", is_rounding: bool
+    ) -> Self:
+        self._extremes, self.stderr = (lowest, highest), math.inf if is_rounding else self.stderr
+        return self
+
+    @property
+    def _is_rounding(self) -> bool:
+        return self._extremes is not None and self.stderr == math.inf
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The confidence interval for the true SNR. Like the SNR, it is not cut off at zero."""
+        if self._extremes:
+            return self._extremes[0].interval(level)[0], self._extremes[1].interval(level)[1]
         margin = student_quantile(checked_level(level), self._degrees) * self.stderr
         return self - margin, self + margin
 
     @property
     def resolved(self) -> bool:
-        """Whether the 95% interval lies above zero."""
-        return self.interval()[0] > 0
+        """Whether the 95% interval lies above zero, and rounding has not eaten the noise."""
+        return self.interval()[0] > 0 and not self._is_rounding
 
 
 def from_fields(fields: Sequence[float], count: int, heavy_tailed: bool) -> SignalToNoise:

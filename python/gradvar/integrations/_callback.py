@@ -78,7 +78,7 @@ class Measuring:
 
     @property
     def _is_measured(self) -> bool:
-        return self.monitor is not None and self.monitor._step is not None
+        return self.monitor is not None and self.monitor._watcher.step is not None
 
     def _step(self, loss_scale: float | None = None) -> dict[str, float]:
         """Ends a step, and returns what is to be logged."""

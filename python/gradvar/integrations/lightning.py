@@ -13,7 +13,7 @@ except ImportError as error:
 import torch
 
 from gradvar.integrations._callback import Measuring, of_whole_model
-from gradvar.torch import _Hook
+from gradvar.torch import _Hook, _hooks
 
 __all__ = ["MonitorCallback"]
 
@@ -72,7 +72,7 @@ class MonitorCallback(Measuring, Callback):
             for name, module in pl_module.named_modules():
                 if any(each.requires_grad for each in module.parameters()):
                     hook = _Hook(functools.partial(self._note, name))
-                    self._run.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+                    self._run.enter_context(_hooks.after_forward(module, hook))
 
     def _note(self, name: str, arguments: Any, keywords: Any, result: Any) -> None:
         if self._open_step is not None and self._is_measured and torch.is_grad_enabled():
@@ -99,14 +99,14 @@ class MonitorCallback(Measuring, Callback):
         self._open_step = trainer.global_step
         self._set_counting(self._is_measured)
         if self._is_measured:
-            self.monitor._calls.set_batch(batch)
+            self.monitor._watcher.calls.set_batch(batch)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
     ) -> None:
         calls, self._calls = self._calls, []
         if self.monitor and len(calls) == 1 and (name := calls[0][0]):
-            self.monitor._calls.note(pl_module.get_submodule(name), *calls[0][1:], False)
+            self.monitor._watcher.calls.note(pl_module.get_submodule(name), *calls[0][1:], False)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
@@ -122,7 +122,7 @@ class MonitorCallback(Measuring, Callback):
         self._open_step, self._calls = None, []
         self._set_counting(False)
         if self.monitor:
-            self.monitor._calls.set_batch(None)
+            self.monitor._watcher.calls.set_batch(None)
 
     def _end_step(self, trainer: Trainer) -> None:
         """Once: LBFGS goes on to evaluate the batch at other weights, which does not count."""

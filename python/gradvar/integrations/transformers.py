@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -132,7 +133,10 @@ class MonitorCallback(Measuring, TrainerCallback):
         # Trainer.log() would print hundreds of numbers, and cancel the Trainer's own entry.
         values = self._values | {"epoch": state.epoch}
         # Each checkpoint holds the whole history, so the parameters' numbers stay out of it.
-        state.log_history.append(of_whole_model(values) | {"step": state.global_step})
+        # It is saved as JSON, which has no infinity and no NaN.
+        whole = of_whole_model(values).items()
+        entry = {name: value if math.isfinite(value) else None for name, value in whole}
+        state.log_history.append(entry | {"step": state.global_step})
         handler = copy.copy(_running_trainer(state).callback_handler)
         printers = ProgressCallback, PrinterCallback
         handler.callbacks = [each for each in handler.callbacks if not isinstance(each, printers)]

@@ -3,6 +3,7 @@
 With phi = b g, a target's gradient is a constant plus m_v = E_x parity_v(x) phi(x).
 """
 
+import functools
 import math
 import warnings
 from fractions import Fraction
@@ -14,6 +15,7 @@ from gradvar._core import Progress, part_of
 from gradvar.parity._points import drawn, sums_at_once, whole_cube
 from gradvar.parity._problem import Evaluator
 from gradvar.parity._result import ParityVariance, log2_of
+from gradvar.parity._rounding import Estimate, error_of_square, unrounded
 from gradvar.parity._sampled import MAX_DEFAULT_WORK, sampled_variance
 from gradvar.parity._spectrum import mean_by_degree
 
@@ -21,13 +23,14 @@ LEAST_SAMPLES = 1024
 _DEFAULT_SAMPLES = (2**14, 2**22)  # the least and the most
 _LEAST_TARGETS = 32
 _BOUND_SAMPLES = 16384
-_ROUNDING_MARGIN = 100
+_ONE_MEMBER = Estimate(0.0, 0.0, 0.0)  # as degrees 0 and d have
 
 
 def _result(
-    kernels: Evaluator, k: int, value: float, stderr: float, log2_norm: float, method: str
+    kernels: Evaluator, k: int, found: Estimate, log2_norm: float, method: str
 ) -> ParityVariance:
     """`log2_norm` is that of G(w)^2."""
+    value, stderr = found.value, found.error
     log2_bound = log2_norm - math.log2(math.comb(kernels.shape.d, k))
     return ParityVariance(
         value,
@@ -47,36 +50,34 @@ def _mean_label(d: int, k: int, ones: int) -> float:
     return float(Fraction(krawtchouk, math.comb(d, k)))
 
 
-def exact_degree_variance(kernels: Evaluator, k: int, report: Progress) -> ParityVariance:
+def _exact(k: int, norm: float, kernels: Evaluator, report: Progress) -> Estimate:
     """The mean of |m_v|^2 from the spectrum, less |the mean of m_v|^2 from one weighted pass."""
     d = kernels.shape.d
-    second_moment = variance = 0.0
-    if 0 < k < d:  # the other two classes have one member
-        spectrum = kernels.spectrum(False, "numpy", part_of(report, 0, 0.7))
-        second_moment = float(mean_by_degree(spectrum)[k])
-        labels = np.array([_mean_label(d, k, ones) for ones in range(d + 1)])
-        points = whole_cube(
-            kernels.shape,
-            lambda high, low: labels[np.bitwise_count(high + low)],
-            part_of(report, 0.7, 0.25),
-        )
-        mean = np.ldexp(kernels.gradient(points, labelled=False), -d)
-        variance = max(0.0, second_moment - float(np.square(mean).sum()))
-    bound = 0.0  # over all parities
+    spectrum = kernels.spectrum(False, "numpy", part_of(report, 0, 0.7))
+    second_moment = float(mean_by_degree(spectrum)[k])
+    labels = np.array([_mean_label(d, k, ones) for ones in range(d + 1)])
+    points = whole_cube(
+        kernels.shape,
+        lambda high, low: labels[np.bitwise_count(high + low)],
+        part_of(report, 0.7, 0.3),
+    )
+    mean = np.ldexp(kernels.gradient(points, labelled=False), -d)
+    variance = max(0.0, second_moment - float(np.square(mean).sum()))
+    # The points' roundings may all fall on this degree. The transform's own fall on every target.
+    floor = kernels.epsilon**2 * norm * (1 / math.comb(d, k) + d / 2**d)
+    return Estimate(variance, 0.0, error_of_square(second_moment, floor))
+
+
+def exact_degree_variance(kernels: Evaluator, k: int, report: Progress) -> ParityVariance:
+    d, bound = kernels.shape.d, 0.0  # over all parities
     for shard in range(kernels.shards):
         bound += float(kernels.sweep(shard, kernels.shards, None)[1])
-        report(0.95 + 0.05 * shard / kernels.shards)
-
-    # Rounding leaves every entry of a transform some noise, and the subtraction may cancel.
-    rounding = kernels.epsilon * (kernels.epsilon * d * bound + second_moment)
-    if 0 < k < d and variance < _ROUNDING_MARGIN * rounding:
-        warnings.warn(
-            f"the variance over degree={k}, {variance:.2g}, is near the rounding error of net's "
-            f"dtype, about {rounding:.2g}; read it as an upper bound, or use float64 weights",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    return _result(kernels, k, variance, 0.0, log2_of(bound) + d, "exact")
+        report(0.05 * shard / kernels.shards)
+    found = _ONE_MEMBER
+    if 0 < k < d:
+        estimate = functools.partial(_exact, k, math.ldexp(bound, d))
+        found = unrounded(kernels, estimate, part_of(report, 0.05, 0.95))
+    return _result(kernels, k, found, log2_of(bound) + d, "exact")
 
 
 def _increments(
@@ -113,6 +114,18 @@ def _increments(
     return increments[1:] / count**2
 
 
+def _sampled(
+    k: int, samples: int, seed: int, norm: float, kernels: Evaluator, report: Progress
+) -> Estimate:
+    increments, floor = _increments(kernels, k, samples, seed, report), kernels.epsilon**2 * norm
+    unit = float(abs(increments).max()) or 1.0  # squares of tiny or huge summands leave the range
+    value = float(increments.mean())
+    stderr = unit * float((increments / unit).std(ddof=1)) / math.sqrt(len(increments))
+    return Estimate(
+        value, stderr, error_of_square(value, floor), int((abs(increments) > floor).sum())
+    )
+
+
 def sampled_degree_variance(
     kernels: Evaluator, k: int, samples: int | None, seed: int, report: Progress
 ) -> ParityVariance:
@@ -120,19 +133,15 @@ def sampled_degree_variance(
     least, most = _DEFAULT_SAMPLES
     samples = samples or min(most, max(least, MAX_DEFAULT_WORK // shape.work_per_gradient_point))
     overall = sampled_variance(kernels, min(samples, _BOUND_SAMPLES), seed, part_of(report, 0, 0))
-    value = stderr = 0.0
+    found, log2_norm = _ONE_MEMBER, overall.log2_bound + shape.d
     if 0 < k < shape.d:
-        increments = _increments(kernels, k, samples, seed, report)
-        unit = (
-            float(abs(increments).max()) or 1.0
-        )  # squares of tiny or huge summands leave the range
-        value = float(increments.mean())
-        stderr = unit * float((increments / unit).std(ddof=1)) / math.sqrt(len(increments))
-        if value <= 2 * stderr:
+        estimate = functools.partial(_sampled, k, samples, seed, 2.0**log2_norm)
+        found = unrounded(kernels, estimate, report)
+        if found.value <= 2 * found.error:
             warnings.warn(
-                f"the variance over degree={k} is {value:.2g} with a standard error of "
-                f"{stderr:.2g}, so it cannot be told from 0; raise samples from {samples}",
+                f"the variance over degree={k} is {found.value:.2g} with a standard error of "
+                f"{found.error:.2g}, so it cannot be told from 0; raise samples from {samples}",
                 RuntimeWarning,
                 stacklevel=3,
             )
-    return _result(kernels, k, value, stderr, overall.log2_bound + shape.d, "sampled")
+    return _result(kernels, k, found, log2_norm, "sampled")

@@ -17,7 +17,7 @@ from gradvar.parity._network import MLP
 from gradvar.parity._problem import Loss, Shape, Subcubes
 from gradvar.per_sample import PerSampleGradients
 from gradvar.statistics import squared_norms
-from gradvar.torch import _gradients_of, _own_passes, _tensors, _whole_parameters
+from gradvar.torch import _gradients_of, _hooks, _nodes, _own_passes, _tensors, _whole_parameters
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.GELU: "gelu"}
 _BATCH_BITS = 10
@@ -43,7 +43,7 @@ def as_mlp(module: nn.Module) -> MLP | None:
         and all(type(layer) is nn.Linear for layer in dense)
         and dense[-1].out_features == 1
         and sum(p.requires_grad for p in module.parameters()) == 2 * len(dense)
-        and not any(map(_tensors.has_forward_hooks, module.modules()))
+        and not any(map(_hooks.has_forward_hooks, module.modules()))
     )
     if not plain:
         return None
@@ -87,6 +87,33 @@ class ModuleKernels:
         self.epsilon = torch.finfo(self._like.dtype).eps
         self.backend = f"torch:{home.type}"
         self.shards = 1 << max(0, d - _BATCH_BITS)
+        self._require_a_function()
+
+    @torch.enable_grad()
+    def _require_a_function(self) -> None:
+        """Of one point alone. A layer's class does not show what its `forward` does."""
+        words, half = -(-self.shape.d // 64), _PROBE_POINTS // 2
+        points = np.random.default_rng(0).integers(2**64, size=(3 * half, words), dtype=np.uint64)
+        buffers = {buffer: buffer.clone() for buffer in self._module.buffers()}
+        device = self._like.device
+        with _nodes.forked_random_streams(device):
+            before = _random_state(device)
+            first, second = (self._scores(points[at:][: 2 * half]).detach() for at in (0, half))
+            has_drawn = not torch.equal(before, _random_state(device))
+        # The two batches share half of their points.
+        gap = (first[half:] - second[:half]).abs().max()
+        is_training = any(each.training for each in self._module.modules())
+        if (has_drawn and is_training) or gap > self.epsilon**0.5 * max(first.abs().max(), 1):
+            with torch.no_grad():
+                for buffer, earlier in buffers.items():
+                    buffer.copy_(earlier)
+            raise ValueError(
+                "net or loss is random, or mixes the points of a batch, as dropout and batch norm "
+                "do in training mode; call net.eval(), and give such functions self.training"
+            )
+
+    def widened(self) -> None:
+        """A module may cast to a dtype of its own, so its arithmetic is taken as it is."""
 
     def fingerprint(self) -> dict[str, Any]:
         """What tells this module from another. Code has no stable digest, so it is measured."""
@@ -261,6 +288,11 @@ class ModuleKernels:
         if self.shape.loss == "hinge":
             return -0.5 - 0.5 * (outputs.abs() < 1).double()
         return torch.full_like(outputs, -1 if self.shape.loss == "square" else -0.5)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *own])
 
 
 def _corners(listed: NDArray[np.uint64], free: NDArray[np.intp]) -> NDArray[np.uint64]:

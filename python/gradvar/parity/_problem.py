@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -134,12 +134,14 @@ class Evaluator(Protocol):
 
     def spectrum(self, centred: bool, library: str, report: Progress) -> Any: ...
 
+    def widened(self) -> "Evaluator | None": ...
+
 
 class Kernels:
     """A problem whose parameters are on the device."""
 
     def __init__(self, problem: Problem, device: Device) -> None:
-        self.device = device
+        self._problem, self.device = problem, device
         self._dtype = problem.net.weights[0].dtype
         self.shape, self.backend = problem.shape, device.backend
         self.epsilon = float(np.finfo(self._dtype).eps)
@@ -218,6 +220,15 @@ class Kernels:
         _native.weighted_sum(device, [entries], None, sums)
         self._finite(sums)
         return result.finish()
+
+    def widened(self) -> "Kernels | None":
+        """The same network in float64, unless it is in that already."""
+        if self._dtype == np.float64:
+            return None
+        net = self._problem.net
+        weights, biases = ([x.astype(np.float64) for x in xs] for xs in (net.weights, net.biases))
+        wide = Snapshot(weights, biases, net.activation)
+        return Kernels(replace(self._problem, net=wide), self.device)
 
     def _finite(self, result: _native.Tensor) -> NDArray[Any]:
         values = self.device.download(result)

@@ -17,7 +17,8 @@ class ParityVariance(DetailedFloat):
         log2: the variance's logarithm, which is right even where the float underflows.
         log2_bound: likewise for the bound.
         method: "exact" or "sampled".
-        relative_error: one standard error, as a share of the value; 0 when exact.
+        relative_error: one standard error, as a share of the value. When exact it is 0, or with
+            `degree` a bound on the rounding where that is not negligible.
         backend: the kernels that ran, such as "cpu:avx512" or "cuda:native".
     """
 

@@ -105,6 +105,6 @@ def sampled_variance(
         log2=log2_of(signal) - d,
         log2_bound=log2_of(norm) - d,
         method="sampled",
-        relative_error=tally.relative_error,
+        relative_error=tally.relative_error if signal else math.inf,  # no point has had a part
         backend=kernels.backend,
     )

@@ -1,5 +1,6 @@
 """`parity_signal`: the squared norm of m = E_x parity(x) phi(x), for one target."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from gradvar.parity import _gradient
 from gradvar.parity._exact import is_exact
 from gradvar.parity._points import checked_bits, drawn, drawn_count, sums_at_once
 from gradvar.parity._problem import Evaluator, Loss
+from gradvar.parity._rounding import Estimate, error_of_square, floor_of, unrounded
 from gradvar.parity._sampled import checked_samples
 from gradvar.parity._subject import Subject
 from gradvar.statistics import gram
@@ -21,6 +23,7 @@ _LEAST_SAMPLES = 1024
 _PILOT_SAMPLES = 2**14
 _TARGET_ERROR = 0.05  # with samples=None, as a share of the value
 _MOST_DEFAULT_WORK = 2**39
+_LEAST_MODULE_WORK = 2**17  # for a point, in PyTorch's calls
 _SKETCH = 2**16  # entries that are kept of each group's estimate, for the error alone
 
 
@@ -28,7 +31,8 @@ class ParitySignal(DetailedFloat):
     """The signal. A sampled one is unbiased, and so can be negative.
 
     Attributes:
-        stderr: its standard error; 0 when exact.
+        stderr: its standard error, with a bound on its rounding where that is not negligible. So it
+            is usually 0 when exact. Infinite if hardly any drawn point had a part in the signal.
         method: "exact" or "sampled".
         backend: the kernels that ran.
     """
@@ -64,15 +68,16 @@ def _estimate(
     target: Sequence[int],
     samples: int,
     generator: np.random.Generator,
+    floor: float,
     report: Progress,
-) -> tuple[float, float]:
-    """The mean inner product of estimates of m from separate points, and its standard error."""
+) -> Estimate:
+    """The mean inner product of estimates of m from separate points."""
     shape, count = kernels.shape, drawn_count(target, -(-samples // _GROUPS))
     # Entries that share a place get random signs, which keeps inner products right on average.
     folds = -(-shape.parameters // _SKETCH)
     signs = 1 - 2 * generator.integers(2, size=shape.parameters, dtype=np.int8) if folds > 1 else 1
     starts = np.arange(0, shape.parameters, folds)
-    total, squares, sketches = np.zeros(shape.parameters), 0.0, []
+    total, squares, sketches = np.zeros(shape.parameters), [], []
     step = sums_at_once(shape, count)
     for first in range(0, _GROUPS, step):
         targets = [target] * min(step, _GROUPS - first)
@@ -80,28 +85,38 @@ def _estimate(
         for own in kernels.gradient(drawn(generator, shape, targets, count, progress), False):
             estimate = own / count
             total += estimate
-            squares += _squared_norm(estimate)
+            squares.append(_squared_norm(estimate))
             sketches.append(np.add.reduceat(estimate * signs, starts) if folds > 1 else estimate)
-    value = (_squared_norm(total) - squares) / (_GROUPS * (_GROUPS - 1))
-    return value, _standard_error(np.stack(sketches))
+    value = (_squared_norm(total) - sum(squares)) / (_GROUPS * (_GROUPS - 1))
+    stderr, carriers = _standard_error(np.stack(sketches)), sum(each > floor for each in squares)
+    return Estimate(value, stderr, error_of_square(value, floor), carriers)
 
 
 def _sampled(
-    kernels: Evaluator, target: Sequence[int], samples: int | None, seed: int, report: Progress
-) -> tuple[float, float]:
-    generator = np.random.default_rng([seed, 4])
-    if samples is not None:
-        return _estimate(kernels, target, samples, generator, report)
-    # Each round starts afresh, so that a lucky one does not stay in the result.
-    samples, most = _PILOT_SAMPLES, _MOST_DEFAULT_WORK // kernels.shape.work_per_gradient_point
-    while True:
-        value, stderr = _estimate(kernels, target, samples, generator, report)
-        if stderr <= _TARGET_ERROR * value or not stderr or 2 * samples > most:
-            return value, stderr
+    target: Sequence[int], samples: int | None, seed: int, kernels: Evaluator, report: Progress
+) -> Estimate:
+    generator, floor, shape = np.random.default_rng([seed, 4]), floor_of(kernels), kernels.shape
+    work = max(shape.work_per_gradient_point, _LEAST_MODULE_WORK * bool(shape.module_parameters))
+    most = samples or _MOST_DEFAULT_WORK // work
+    samples = samples or _PILOT_SAMPLES
+    while True:  # each round starts afresh, so that a lucky one does not stay in the result
+        found = _estimate(kernels, target, samples, generator, floor, report)
+        value, stderr = found.value, found.error
+        if stderr < math.inf:
+            is_futile = found.is_rounded
+        else:  # once it has been through the cube many times, there is no point left to find
+            is_futile = samples >> shape.d >= 16 or bool(found.is_rounded and kernels.widened())
+        if is_futile or stderr <= _TARGET_ERROR * value or 2 * samples > most:
+            return found
         # Until the signal is resolved, the error falls faster than the root of the count.
-        shortfall = stderr / (_TARGET_ERROR * max(value, stderr))
+        shortfall = (stderr / value if stderr < value else 1) / _TARGET_ERROR
         growth = min(max(1.2 * shortfall**1.4, 2), most / samples)
         samples = round(growth * samples / _PILOT_SAMPLES) * _PILOT_SAMPLES
+
+
+def _exact(target: Sequence[int], kernels: Evaluator, report: Progress) -> Estimate:
+    value = _squared_norm(_gradient.exact_mean(kernels, target, False, report))
+    return Estimate(value, 0.0, error_of_square(value, floor_of(kernels)))
 
 
 def parity_signal(
@@ -138,12 +153,14 @@ def parity_signal(
     if exact := is_exact(method, _gradient.log2_work(subject.shape)):
         _gradient.check_limit(subject.shape, "use method='sampled'")
     kernels = subject.kernels()
+    estimate = (
+        functools.partial(_exact, target)
+        if exact
+        else functools.partial(_sampled, target, samples, subject.seed)
+    )
     with progress_bar(progress, f"signal d={subject.shape.d}") as report:
-        if exact:
-            value, stderr = _squared_norm(_gradient.exact_mean(kernels, target, False, report)), 0.0
-        else:
-            value, stderr = _sampled(kernels, target, samples, subject.seed, report)
-    if not math.isfinite(value):
+        found = unrounded(kernels, estimate, report)
+    if not math.isfinite(found.value):
         raise OverflowError("net's signal overflows float64; scale it down")
     method = "exact" if exact else "sampled"
-    return ParitySignal(value, stderr=stderr, method=method, backend=kernels.backend)
+    return ParitySignal(found.value, stderr=found.error, method=method, backend=kernels.backend)

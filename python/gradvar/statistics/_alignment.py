@@ -69,5 +69,7 @@ def alignment(grads: Any, other: Any) -> Alignment:
     length = math.sqrt(one.signal) * math.sqrt(two.signal)
     cosines = one.dots(two) / two.count / length, two.dots(one) / one.count / length
     variance = one.variance(cosines[0]) + two.variance(cosines[1])
-    rounding = max(_ROUNDING[leaf._dtype] for each in (tree, second) for leaf in each.leaves.values())
+    rounding = max(
+        _ROUNDING[leaf._dtype] for each in (tree, second) for leaf in each.leaves.values()
+    )
     return Alignment(cosines[0].mean(), stderr=math.sqrt(variance + rounding**2))

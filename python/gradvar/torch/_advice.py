@@ -39,10 +39,15 @@ def _way_to_resolve(history: History) -> str:
     return f"{more}, or {_MORE_SAMPLES}"
 
 
+def _lines(texts: Mapping[str, str]) -> str:
+    return "\n".join(f"{label:<14}{text}" for label, text in texts.items() if text)
+
+
 def describe(history: History, settings: Mapping[str, str]) -> str:
     window = history.window
     if math.isnan(estimate := window.noise_scale):
-        return "noise scale   unknown: no step with a gradient has been measured"
+        unknown = {"noise scale": "unknown: no step with a gradient has been measured"}
+        return _lines(unknown | {"latest step": settings["latest step"]})
     low, high = window.interval(LEVEL)
     is_open = high == math.inf
     size = estimate if estimate < math.inf else low
@@ -60,5 +65,4 @@ def describe(history: History, settings: Mapping[str, str]) -> str:
     for name, share in shares.items():
         if share > 0.5 and len(shares) > 1:
             lines["noise"] = f"{share:.0%} of it is in {name!r}"
-    lines |= settings
-    return "\n".join(f"{label:<14}{text}" for label, text in lines.items() if text)
+    return _lines(lines | dict(settings))

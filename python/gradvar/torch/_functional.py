@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from gradvar._core import from_array
 from gradvar.per_sample import PerSampleGradients
 from gradvar.torch import _compat, _self_check
+from gradvar.torch._borrowed import with_own_memory
 from gradvar.torch._capture import Backward, NoPerSampleGradient, PerSample
 from gradvar.torch._compat import engine, tensors
 from gradvar.torch._messages import UNSEEN, Refusal, warn_of_loops
@@ -117,8 +118,8 @@ def per_sample_gradients(
     """Each trainable parameter's per-sample gradients, by name. `.grad` is left as it is.
 
     `loss_fn(outputs, targets)` gives one loss per sample, shape (N,). A tuple of `inputs` is passed
-    to the model as positional arguments, and a dict as keywords. The results refer to `inputs` and
-    to the parameters, so use them before either changes.
+    to the model as positional arguments, and a dict as keywords. The results stay as they are when
+    the inputs or the model change.
     """
     parameters, model = _whole_parameters(model), unwrapped(model)
     with torch.enable_grad(), _own_passes():
@@ -141,4 +142,4 @@ def per_sample_gradients(
                 f"loss_fn must give one differentiable loss per sample, shape (N,), not {got}; "
                 "use reduction='none', and sum over any other axes"
             )
-        return _gradients_of(losses, parameters)
+        return with_own_memory(_gradients_of(losses, parameters), model, (inputs, targets))

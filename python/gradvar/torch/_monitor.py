@@ -1,71 +1,44 @@
 """`Monitor`: statistics of per-sample gradients from an ordinary training step."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from gradvar._core import checked_level, one_of, whole_number
 from gradvar.torch._advice import describe
-from gradvar.torch._capture import Calls, as_refusal, tensors_in, watch_forward
-from gradvar.torch._compat import compiler, engine, uncompiled
-from gradvar.torch._functional import this_thread, unwrapped, version_objection
+from gradvar.torch._compat import uncompiled
 from gradvar.torch._history import DEFAULT_WINDOW, History
 from gradvar.torch._messages import Refusal, warn_of_loops
-from gradvar.torch._optimizer import Scales, checked_optimizer
-from gradvar.torch._parallel import is_distributed, objection_to, require_same_shapes
-from gradvar.torch._pass import Options, Setup
+from gradvar.torch._optimizer import checked_optimizer
+from gradvar.torch._parallel import OTHER_RANKS, require_same_shapes
+from gradvar.torch._pass import Options
 from gradvar.torch._plot import figure_of
+from gradvar.torch._ranks import Ranks
 from gradvar.torch._report import Report
-from gradvar.torch._selection import Selection
 from gradvar.torch._step import Step
-from gradvar.torch._summary import summary_of
+from gradvar.torch._summary import Summary, TooSmall, summary_of
+from gradvar.torch._watcher import Watcher
+from gradvar.torch._watcher import _Hook as _Hook  # which stored models name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STATE_VERSION = 3
-_COMPILED_AUTOGRAD = (
-    "compiled autograd cannot run the hooks that follow the samples; set "
-    "torch._dynamo.config.compiled_autograd = False"
-)
-
-
-def _is_users_pass() -> bool:
-    return not this_thread.is_own and not engine.is_transformed()
-
-
-class _Hook:
-    """Tells the monitor of a call. A copy or a pickle of the model gets one that does nothing."""
-
-    def __init__(self, note: Callable[[Any, Any, Any], None] | None = None) -> None:
-        self._note = note
-
-    @uncompiled
-    def __call__(self, _: nn.Module, *call: Any) -> None:
-        if self._note is None:  # a stored model may also have it as a pre-hook
-            return
-        if not torch.compiler.is_compiling():
-            self._note(*call)
-        elif torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-            # As a list, since the result's own containers are filled only afterwards.
-            later = functools.partial(self._note, call[0], call[1], [*tensors_in(call[2])])
-            compiler.after_the_graph.register_hook(later)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+_ROUNDED = "left out, since rounding had eaten its noise; the next is computed another way"
 
 
 class Monitor:
     """Measures per-sample gradient norms and their SNR while an unmodified model trains.
 
-    Call `step()` after the backward passes of each optimizer step.
+    Call `step()` after the backward passes of each optimizer step. It stops with `close()`, or
+    when nothing refers to it any more.
 
     Args:
         reduction: how each backward's loss combines its samples, "mean" or "sum". None reads it
@@ -76,8 +49,8 @@ class Monitor:
             `optimizer` holds.
         scaler: a GradScaler, whose factor is removed. None finds one by itself.
         batch_axis: the axis of the model's first tensor argument that counts rows. None finds it.
-        distributed: True merges over all ranks once torch.distributed is initialised, and each must
-            then call `step()`. A process group merges over that; False keeps to this rank.
+        distributed: True merges over all ranks if each has such a monitor and calls `step()`, and
+            otherwise keeps to this rank, as False does. A process group merges over that.
         samples: a function of the model's own arguments, which says what the samples are in
             place of the loss. It returns their number, or a tensor of sample indices that is shaped
             like the leading axes of the outputs, with -1 for padding.
@@ -131,118 +104,86 @@ class Monitor:
             raise TypeError(
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
-        self._selection = Selection(
-            model, parameters, self._optimizer, self._on_gradient, self._on_unit
-        )
-        self._options = Options(reduction, bool(variance), bool(fused), by_batches, scaler)
-        self._model, self._distributed = unwrapped(model), distributed
-        self._calls = Calls(self._model, axis, samples)
-        self._closed = self._ranks_agree = self._is_overdue = False
-        self._steps = self._pauses = self.overflowed = 0
+        options = Options(reduction, bool(variance), bool(fused), by_batches, scaler)
+        scaling = float(power) if self._optimizer else 0
+        ranks = Ranks(distributed, f"{unit} {options.variance} {self._every} {scaling}")
+        self._ranks_agree = self._is_overdue = False
+        self._steps = self._small_steps = self.overflowed = 0
         self._accumulation = 1  # the passes of a whole step, as far as is known
-        self._history, self._words = History(length, float(power) if self._optimizer else 0), ""
+        self._history, self._words, self._gap = History(length, scaling), "", ""
         self.routes: dict[str, str] = {}
         self._told_of_loops: set[str] = set()
-        self._proved: set[Any] = set()
-        # It stays through skipped steps, or compiled code would come in two versions.
-        self._hooks, hook = ExitStack(), _Hook(self._after_forward)
-        self._hooks.enter_context(self._model.register_forward_hook(hook, with_kwargs=True))
-        self._hooks.enter_context(compiler.retraced(self._model))
-        self._listener = _Listener(self)
+        self._watcher = Watcher(
+            model, parameters, self._optimizer, power, options, axis, samples, ranks
+        )
         self._begin_step()
 
+    def __del__(self) -> None:
+        if "_watcher" in vars(self) and not sys.is_finalizing():
+            self._watcher.drop()
+
     def _begin_step(self) -> None:
-        self._step: Step | None = None
-        is_measured = not self._closed and (self._is_overdue or self._steps % self._every == 0)
-        engine.listen(self._listener, is_measured)
-        self._selection.unwatch(but_latest=is_measured)
-        if is_measured:
-            optimizer, selection = self._optimizer, self._selection
-            scales = None if optimizer is None else Scales(optimizer, self._power, selection)
-            self._step = Step(Setup(self._options, selection, self._calls, scales, self._proved))
-
-    def _after_forward(self, arguments: Any, keywords: Any, result: Any) -> None:
-        if self._step and torch.is_grad_enabled() and _is_users_pass():
-            self._calls.note(self._model, arguments, keywords, result, bool(self._pauses))
-
-    def _before_backward(self, request: engine.Request, around: ExitStack) -> None:
-        if (step := self._step) is None or not _is_users_pass():
-            return
-        if running := step.running:  # a reentrant checkpoint's, say
-            return step.join(running, request, around)
-        if self._pauses or not (parameters := self._selection.watch()):
-            return
-        if request.inputs and not {*map(id, request.inputs)} & {*map(id, parameters.values())}:
-            return
-        merged = self._group(), self._distributed is True
-        step.objection = (
-            step.objection
-            or version_objection()
-            or (_COMPILED_AUTOGRAD if compiler.compiles_autograd() else None)
-            or objection_to(self._model, parameters, self._selection.layouts, *merged)
-        )
-        if not step.objection:
-            step.enter(request, parameters, around)
-
-    @uncompiled
-    def _on_unit(self, unit: Any, is_over: bool) -> None:
-        layouts = {n: each for n, each in self._selection.layouts.items() if each.unit is unit}
-        if self._step and layouts and (running := self._step.running):
-            if is_over:
-                self._step.scatter(running, layouts)
-            elif self._step.scales:
-                self._step.scales.gather(layouts)
-
-    @uncompiled
-    def _on_gradient(self, name: str, gradient: Tensor | None) -> Tensor | None:
-        running = self._step and self._step.running
-        return running.receive(name, gradient) if running else None
+        self._watcher.begin(self._is_overdue or self._steps % self._every == 0)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Forward and backward passes in here are not counted."""
-        self._pauses += 1
+        self._watcher.pauses += 1
         try:
             yield
         finally:
-            self._pauses -= 1
-
-    def _group(self) -> Any:
-        if self._distributed is not True:
-            return self._distributed or None
-        several = is_distributed() and dist.get_world_size() > 1
-        return dist.group.WORLD if several else None
+            self._watcher.pauses -= 1
 
     @uncompiled
     def step(self, loss_scale: float | None = None) -> Report | None:
         """Ends a step; call it after its backward passes.
 
         `loss_scale` is a factor to take off the loss, in place of any that accumulation shows.
-        Returns None on a step that `every` skips, whose gradients are not finite, or that comes
-        before the optimizer has a second moment.
+        Returns None on a step that `every` skips, that has one sample, whose gradients are not
+        finite, or that comes before the optimizer has a second moment.
         """
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.step)(loss_scale)  # type: ignore[no-any-return,no-untyped-call]
-        if self._closed:
+        if self._watcher.is_closed:
             raise RuntimeError("this Monitor is closed; make a new one")
         is_number = isinstance(loss_scale, Real) and 0 < float(loss_scale) < math.inf
         if loss_scale is not None and not is_number:
             raise ValueError(f"loss_scale must be a positive, finite number, not {loss_scale!r}")
-        step, group = self._step, self._group()
+        step = self._watcher.step
         self._steps, self._is_overdue = self._steps + 1, False
-        self._begin_step()
-        if step is None:
+        try:
+            summary = step and self._summary(step, loss_scale)
+        except TooSmall as small:
+            self._pass_over(small)
             return None
+        finally:
+            self._begin_step()
+        if not (step and summary):
+            return None
+        report, statistics = summary.report, step.totals.statistics
+        self._small_steps, self._gap = 0, _ROUNDED if report.snr._is_rounding else ""
+        if not report.snr._is_rounding:
+            figures = report.snr, report.tokens, summary.unevenness, summary.noises
+            self._history.add(self._steps - 1, *figures)
+        loops = {n: op for n, op in statistics.loops.items() if n not in self._told_of_loops}
+        self._told_of_loops.update(loops)
+        warn_of_loops(loops, statistics.samples, stacklevel=2)
+        return report
+
+    def _summary(self, step: Step, loss_scale: float | None) -> Summary | None:
+        watcher, options = self._watcher, self._watcher.options
         statistics = (totals := step.totals).statistics
-        parameters = statistics.parameters = statistics.parameters or self._selection.latest
-        layouts = {n: each for n, each in self._selection.layouts.items() if n in parameters}
+        parameters = statistics.parameters = statistics.parameters or watcher.selection.latest
+        layouts = {n: each for n, each in watcher.selection.layouts.items() if n in parameters}
         if step.objection:
             raise Refusal(dict.fromkeys(parameters, step.objection))
+        group = watcher.ranks.in_step()
+        if layouts and watcher.ranks.is_alone:
+            raise Refusal(dict.fromkeys(parameters, OTHER_RANKS))
         if group is not None and not self._ranks_agree:
             require_same_shapes(parameters, group)
             self._ranks_agree = True
-        by_batches = self._options.by_batches
-        usual = "batch" if by_batches or statistics.has_whole_batches else "factors"
+        usual = "batch" if options.by_batches or statistics.has_whole_batches else "factors"
         routes = dict.fromkeys(statistics.fused, "fused") | dict.fromkeys(statistics.loops, "loop")
         self.routes = {n: routes.get(n, usual) for n in parameters if n not in statistics.refused}
         self._accumulation = totals.weights.accumulation or self._accumulation
@@ -253,22 +194,23 @@ class Monitor:
         )
         with torch.no_grad():
             factor = totals.common_factor(loss_scale, group, bool(layouts))
-            summary = summary_of(statistics, factor, totals.loss_scale, group, layouts, by_batches)
+            summary = summary_of(statistics, factor, totals.loss_scale, group, layouts, options)
         if summary is None:
-            if statistics.is_early:  # the next step takes its turn
-                self._is_overdue = True
-                self._begin_step()
-            else:
-                self.overflowed += 1
+            self._is_overdue = statistics.is_early  # the next step takes its turn
+            self.overflowed += not statistics.is_early
             return None
-        self._proved |= totals.proved
+        watcher.proved |= totals.proved
+        watcher.options = options._replace(alike=summary.alike)
         self._words = totals.words or self._words
-        report, unevenness, noises = summary
-        self._history.add(self._steps - 1, report.snr, report.tokens, unevenness, noises)
-        loops = {n: op for n, op in statistics.loops.items() if n not in self._told_of_loops}
-        self._told_of_loops.update(loops)
-        warn_of_loops(loops, statistics.samples, stacklevel=2)
-        return report
+        return summary
+
+    def _pass_over(self, small: TooSmall) -> None:
+        """An epoch may end with such a step. One that comes before any other shows a mistake."""
+        if small.samples != 1 and not self._history:
+            raise small.error from None
+        self._small_steps, self._gap = self._small_steps + 1, "too small for an SNR"
+        if self._small_steps == 2:
+            warnings.warn(f"two steps in a row gave no report: {small.error}", stacklevel=3)
 
     @property
     def noise_scale(self) -> float:
@@ -300,7 +242,9 @@ class Monitor:
 
     def __str__(self) -> str:
         scaling = self._optimizer and f"{type(self._optimizer).__name__}, power={self._power:g}"
-        return describe(self._history, {"scaled by": scaling or "", "samples": self._words})
+        ranks = "this one alone" if self._watcher.ranks.is_alone else ""
+        settings = {"scaled by": scaling or "", "samples": self._words, "ranks": ranks}
+        return describe(self._history, settings | {"latest step": self._gap})
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which JSON can hold, to be saved between steps. It has the whole history."""
@@ -324,33 +268,10 @@ class Monitor:
 
     def close(self) -> None:
         """Removes every hook."""
-        self._closed = True
-        self._hooks.close()
-        self._begin_step()
+        self._watcher.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class _Listener:
-    """What the patches of PyTorch call. Nothing in here raises in the user's code."""
-
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
-
-    def before_backward(self, request: engine.Request, around: ExitStack) -> None:
-        try:
-            self._monitor._before_backward(request, around)
-        except Exception as error:
-            if step := self._monitor._step:
-                step.fail(as_refusal(error))
-
-    def before_function(
-        self, metadata: dict[Any, Any], arguments: Sequence[Any], around: ExitStack
-    ) -> None:
-        monitor = self._monitor
-        if not (monitor._pauses or monitor._options.by_batches or engine.is_transformed()):
-            watch_forward(metadata, arguments, monitor._selection.is_chosen, around)

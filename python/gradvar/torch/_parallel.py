@@ -20,9 +20,9 @@ _TENSOR_PARALLEL = (
     "several ranks hold parts of one sample's gradient; use fully_shard or DistributedDataParallel"
 )
 _FLATTENED = "the first FSDP, FullyShardedDataParallel, has flattened it; use fully_shard"
-_OTHER_RANKS = (
-    "fully_shard spreads it over other ranks than those that are merged; pass distributed= the "
-    "process group of its whole mesh"
+OTHER_RANKS = (
+    "fully_shard spreads it over other ranks than those that are merged; make a Monitor and call "
+    "step() on every rank, or pass distributed= the process group of its whole mesh"
 )
 _ONE_STAGE = "pass distributed= the group of the ranks that hold the same stage, or False"
 _PIPELINE = f"the model is a stage of a pipeline, and other ranks hold other stages; {_ONE_STAGE}"
@@ -61,6 +61,13 @@ class Layout:
     def spans(self, group: Any) -> bool:
         merged = [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
         return sorted(self._mesh.mesh.flatten().tolist()) == sorted(merged)
+
+    def on_any(self, is_true: bool) -> bool:
+        """Of the mesh's ranks, all of which must ask."""
+        count = self.whole.new_full((), is_true, dtype=torch.int64)
+        for group in self.groups:
+            all_reduce(count, group)
+        return bool(count)
 
     def _spread(self, tensor: Tensor, placements: Any) -> Any:
         from torch.distributed.tensor import DTensor
@@ -130,7 +137,7 @@ def objection_to(
     if is_default and group is not None and _is_in_pipeline():
         return _PIPELINE
     by_mesh = {layout._mesh: layout for layout in layouts.values()}
-    return None if all(layout.spans(group) for layout in by_mesh.values()) else _OTHER_RANKS
+    return None if all(layout.spans(group) for layout in by_mesh.values()) else OTHER_RANKS
 
 
 def _is_in_pipeline() -> bool:

@@ -46,13 +46,18 @@ _HIDDEN_USE = (
 
 
 class Options(NamedTuple):
-    """The Monitor's arguments of these names."""
+    """The Monitor's arguments of these names, and the parameters whose gradients were so `alike`
+    in the last step that only moments give their noise."""
 
     reduction: str | None
     variance: bool
     fused: bool
     by_batches: bool
     scaler: Any
+    alike: frozenset[str] = frozenset()
+
+    def has_moments(self, name: str) -> bool:
+        return self.variance or name in self.alike
 
 
 class Setup(NamedTuple):
@@ -70,7 +75,7 @@ class Totals:
     """Of some passes."""
 
     def __init__(self, options: Options) -> None:
-        self.statistics = Statistics(options.variance)
+        self.statistics = Statistics(options.has_moments)
         world = dist.get_world_size() if is_distributed() else 1
         self.weights = Weights(options.reduction, world)
         self.loss_scale: Tensor | float = 1.0  # a scaler's, from before its update()
@@ -111,7 +116,8 @@ class Pass:
     ) -> None:
         self._setup, self._parameters, self.totals = setup, parameters, totals
         self._names, self._numbers = list(parameters), dict(zip(parameters, itertools.count()))
-        self.accumulates, self.statistics = request.accumulates, Statistics(setup.options.variance)
+        self.accumulates = request.accumulates
+        self.statistics = Statistics(setup.options.has_moments)
         self.arrived: set[str] = set()
         self.offered: set[str] = set()  # those whose gradient was None
         self._taken: set[str] = set()  # before their gradient has arrived
@@ -167,10 +173,11 @@ class Pass:
         return scale
 
     def fuse(self, parameter: int, terms: Terms) -> tuple[Tensor, Terms]:
-        scale = None
+        name, scale = self._names[parameter], None
         with contextlib.suppress(NoPerSampleGradient):  # it is refused when its gradient arrives
-            scale = self._scale_of(self._names[parameter])
-        total, found = fuse(terms.built(), self.weight.factor, self._setup.options.variance, scale)
+            scale = self._scale_of(name)
+        has_moments = self.statistics.has_moments(name)
+        total, found = fuse(terms.built(), self.weight.factor, has_moments, scale)
         return total, terms._replace(statistics=found)
 
     def is_queued(self, parameter: int, entries: int) -> bool:
@@ -273,11 +280,15 @@ class Pass:
                 norms = totals_of([*rest.values()], next(iter(held.values())).device)
                 self._norms.update(zip(rest, norms, strict=True))
             sums = {name: (total, self._norms.pop(name)) for name, total in held.items()}
-            self.statistics.add_batch(self._batch, sums, self.weight.factor)
+            self.statistics.add_batch(self._batch, sums, self.weight.factor, self.backward.dtypes)
         else:
             for name, total in held.items():
                 self._measure(name, total, total)
         self.statistics.catch_up()
+
+    def abandon(self) -> None:
+        if "weight" in vars(self):
+            self.totals.weights.forget(self.weight)
 
     def finish(self) -> None:
         backward, statistics, totals = self.backward, self.statistics, self.totals
@@ -292,7 +303,7 @@ class Pass:
         if backward.count and not backward.refusal:
             # Samples count even if none of them went to, say, the one expert that is monitored.
             if not totals.statistics.has(self._batch):
-                totals.weights.passes.append(self.weight)
+                totals.weights.count(self.weight)
                 totals.statistics.tokens += self._tokens
             statistics.include(self._batch)
             totals.words = backward.samples.words if backward.samples else ""

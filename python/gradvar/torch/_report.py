@@ -1,6 +1,7 @@
 """What `Monitor.step` returns."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,13 @@ from torch import Tensor
 from gradvar._core import SignalToNoise
 
 _MOST_PRINTED = 8  # parameters
+
+
+def _shown(snr: SignalToNoise) -> tuple[float, float, float, float]:
+    """The SNR, signal, noise and noise scale, where no interval stands beside them."""
+    if snr._is_rounding:
+        return math.nan, snr.signal, math.nan, math.nan
+    return float(snr), snr.signal, snr.noise, snr.noise_scale
 
 
 class Unfinished:
@@ -104,22 +112,23 @@ class Report:
         ]
         for name, snr in shown:
             share = snr.noise / whole.noise if whole.noise else 0
-            figures = float(snr), snr.signal, snr.noise, snr.noise_scale
-            lines.append(f"{name:<{width}}{share:>16.1%}" + "".join(f"{x:>13.3g}" for x in figures))
+            figures = "".join(f"{each:>13.3g}" for each in _shown(snr))
+            mark = "  (lost to rounding)" if snr._is_rounding else ""
+            lines.append(f"{name:<{width}}{share:>16.1%}{figures}{mark}")
         if rest := len(ranked[_MOST_PRINTED:]):
             lines.append(f"and {rest} more in report.parameters")
         return "\n".join(lines)
 
     def to_dict(self, prefix: str = "") -> dict[str, float]:
-        """Plain floats for a logger: "snr", "noise", ..., and "snr/fc.weight" and so on."""
-        values = {"count": float(self.snr.count), "noise_scale": self.snr.noise_scale}
+        """Plain floats for a logger: "snr", "noise", ..., and "snr/fc.weight" and so on.
+
+        A figure that rounding has eaten is NaN.
+        """
+        values = {"count": float(self.snr.count), "noise_scale": _shown(self.snr)[3]}
         for suffix, snr in [
             ("", self.snr),
             *((f"/{n}", p.snr) for n, p in self.parameters.items()),
         ]:
-            values |= {
-                f"snr{suffix}": float(snr),
-                f"signal{suffix}": snr.signal,
-                f"noise{suffix}": snr.noise,
-            }
+            names = f"snr{suffix}", f"signal{suffix}", f"noise{suffix}"
+            values.update(zip(names, _shown(snr), strict=False))
         return {prefix + name: value for name, value in values.items()}

@@ -5,6 +5,7 @@ once, from its own graph, and the step takes another at its end.
 """
 
 import math
+import threading
 from typing import NamedTuple
 
 from gradvar.torch._capture import Factor, Scaling
@@ -63,8 +64,26 @@ class Weights:
     def __init__(self, reduction: str | None, world: int) -> None:
         self._reduction, self._world = reduction, world
         self.passes: list[Weight] = []
+        # All are weighed against the first that asks. On several threads it may not end first.
+        self._first: Weight | None = None
+        self._lock = threading.Lock()
 
     def of(self, scaling: Scaling, samples: int) -> Weight:
+        with self._lock:
+            weight = self._weighed(scaling, samples)
+            self._first = self._first or weight
+        return weight
+
+    def count(self, weight: Weight) -> None:
+        """For a pass that has ended."""
+        self.passes.insert(0 if weight is self._first else len(self.passes), weight)
+
+    def forget(self, weight: Weight) -> None:
+        """For one that has failed."""
+        if weight is self._first:
+            self._first = self.passes[0] if self.passes else None
+
+    def _weighed(self, scaling: Scaling, samples: int) -> Weight:
         # A loss that is multiplied by the number of ranks only undoes their averaging.
         undoing = next((each for each in scaling.factors if each.value == self._world > 1), None)
         factors = [each for each in scaling.factors if each is not undoing]
@@ -80,7 +99,7 @@ class Weights:
             is_weighted = any(each.is_tensor for each in factors)
             is_mean = not is_weighted or any(not each.is_tensor for each in divisions)
         weight = Weight(samples, is_mean, is_sum, factors, scaling.factors)
-        first = self.passes[0] if self.passes else weight
+        first = self._first or weight
         if is_sum and first.is_sum and first.is_mean != is_mean and not self._reduction:
             if first.written == weight.written:  # a common divisor happens to be one pass's size
                 return first._replace(samples=samples)

@@ -3,7 +3,7 @@ they come, and those of one shape are then measured together: in one call, or on
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -54,10 +54,10 @@ class Small:
         rows: Mapping[str, int],
         factor: float,
         running: Mapping[str, Running],
-        variance: bool,
+        has_moments: Callable[[str], bool],
     ) -> None:
         self._table, self._rows, self._samples = table, rows, table.tensor.shape[1] - 1
-        self._factor, self._running, self._variance = factor, running, variance
+        self._factor, self._running, self._has_moments = factor, running, has_moments
         self._parameters = parameters
         self._counts = Counter(parameter.shape for parameter in parameters.values())
         self._groups: dict[Shape, _Group] = {}
@@ -92,12 +92,13 @@ class Small:
         _native.block_norms(self._table.device, group.described, rows, self._table.tensor)
         sums: Sequence[Tensor | None] = [None] * len(names)
         moments: Sequence[object] = sums
-        if self._variance:
+        wanted = list(map(self._has_moments, names))
+        if any(wanted):
             both = moments_of([(0, from_array(each.transpose(0, 1), "gradients"))], 1, total, None)
             moments = list(zip(*(array.view(-1, *shape).unbind() for array in both), strict=False))
-        else:
+        if not all(wanted):
             sums = total.view(-1, *shape).unbind()
-        for name, own_sum, own_moments in zip(names, sums, moments, strict=False):
+        for name, is_wanted, own_sum, own in zip(names, wanted, sums, moments, strict=False):
             running = self._running[name]
-            running.count, running.total, running.moments = self._samples, own_sum, own_moments
-            running.is_in_table = True
+            running.total, running.moments = (None, own) if is_wanted else (own_sum, None)
+            running.count, running.is_in_table = self._samples, True

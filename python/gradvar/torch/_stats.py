@@ -1,7 +1,8 @@
 """One step's running totals, over its backward passes and ranks. They stay on the device."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor
 
 from gradvar._backend import Array, _native, describe
+from gradvar.torch import _rounding
 from gradvar.torch._capture import MOST_AXES, NoPerSampleGradient, PerSample, Terms
 from gradvar.torch._collectives import all_reduce
 from gradvar.torch._measure import (
     add_norms,
+    addends_in,
     can_wait,
     is_coarse,
+    is_table,
     kept,
     moments_later,
     moments_of,
@@ -26,7 +30,7 @@ from gradvar.torch._parallel import Layout
 from gradvar.torch._running import Running
 from gradvar.torch._small import Small, is_small
 
-# Rounding to 16 bits averages out over many entries, but not over few.
+# Rounding to 16 bits averages out over many entries, but not over few. Those gradvar sums itself.
 _FEW_ENTRIES = 4096
 _PASSED_TWICE = (
     "two backward passes went through one call of the model, so each holds only a part of a "
@@ -75,14 +79,16 @@ class Statistics:
         refused: the reason, for each parameter that has no per-sample gradients.
         fused: those whose gradient has come from the fused product.
         loops: the operation that ran once per sample, for each parameter that needed one.
-        running: each parameter's totals.
+        running: each parameter's totals, which are moments if `has_moments` says so.
+        rounding: that of each parameter's sum, as `_rounding` has it, but for the small ones.
         is_early: whether a gradient came before the optimizer had a second moment for it.
         blank: for some parameters, whether that second moment is all zero.
         tokens: those of each call of the model, or None for one that was not on token ids.
     """
 
-    def __init__(self, variance: bool) -> None:
-        self.variance, self.is_early = variance, False
+    def __init__(self, has_moments: Callable[[str], bool]) -> None:
+        self.has_moments, self.is_early = has_moments, False
+        self.rounding: dict[str, float] = {}
         self.blank: dict[str, Tensor] = {}
         self.tokens: list[Tensor | int | None] = []
         self.parameters: dict[str, Tensor] = {}
@@ -152,7 +158,7 @@ class Statistics:
         if self._small is None:
             table = self.include(batch)
             self._small = Small(
-                batch.parameters, table.array, table.rows, factor, self.running, self.variance
+                batch.parameters, table.array, table.rows, factor, self.running, self.has_moments
             )
         return self._small
 
@@ -168,19 +174,29 @@ class Statistics:
     ) -> None:
         blocks = gradients.blocks() if scale is None else with_scale(gradients.blocks(), scale)
         running, first = self.running[name], blocks[0][1]
-        is_put_off = self.variance and built is not None and scale is None and can_wait(built)
+        has_moments = self.has_moments(name)
+        is_put_off = has_moments and built is not None and scale is None and can_wait(built)
         if built and built.statistics:
             running.moments = built.statistics.moments
             self._copies.append((built.statistics.norms.part(0, (len(first), 1)), norms, True))
             self.fused.add(name)
-        elif self.variance and not is_put_off:
+        elif has_moments and not is_put_off:
             running.moments = moments_of(blocks, factor, arrived, norms)
         else:
             add_norms(blocks, factor, norms)
 
-        is_few = arrived.numel() <= _FEW_ENTRIES
-        is_blurred = (self.variance or is_few) and is_coarse(first, arrived)
-        if is_blurred and not self.variance:
+        is_narrow = is_coarse(first, arrived)
+        is_own = is_narrow and (
+            arrived.numel() <= _FEW_ENTRIES or (arrived.is_cpu and is_table(first))
+        )
+        is_blurred = is_own or (is_narrow and has_moments)
+        dtypes = arrived.dtype, getattr(torch, first._source.tensor.dtype)
+        rounding = _rounding.of_dtypes(
+            [torch.float32] if is_own else dtypes, self._rounding_of_float32
+        )
+        uses = (len(gradients.parts) + gradients.joined) // len(blocks)
+        self.rounding[name] = _rounding.of_sum(rounding, uses, addends_in(first))
+        if is_blurred and not has_moments:
             arrived = gradients.built().sum()
         if scale is not None:
             arrived = arrived.to_dense() * scale
@@ -191,8 +207,12 @@ class Statistics:
         # Last, because asking for the address of a tensor that has been `kept` would copy it.
         if built and is_put_off:
             running.put_off = moments_later(built, factor, arrived)
-        elif not self.variance:
+        elif not has_moments:
             running.total = kept(arrived)
+
+    @functools.cached_property
+    def _rounding_of_float32(self) -> float:
+        return _rounding.of_products(not next(iter(self.parameters.values())).is_cpu)
 
     def catch_up(self) -> None:
         """Finishes what `add` has put off. It comes before a pass's totals go anywhere else."""
@@ -203,16 +223,23 @@ class Statistics:
         self._copies = []
 
     def add_batch(
-        self, batch: Batch, gradients: Mapping[str, tuple[Tensor, Tensor]], factor: float
+        self,
+        batch: Batch,
+        gradients: Mapping[str, tuple[Tensor, Tensor]],
+        factor: float,
+        dtypes: Iterable[torch.dtype],
     ) -> None:
-        """Takes over the sums over its samples, each with its squared norm. They lack `factor`."""
+        """Takes over the sums over its samples, each with its squared norm. They lack `factor`, and
+        were computed in `dtypes`."""
         table, count = self.include(batch), batch.samples
+        rounding = _rounding.of_dtypes(dtypes, self._rounding_of_float32)
+        self.rounding |= dict.fromkeys(gradients, rounding)
         if norms := [norm.to(table.norms.device) for _, norm in gradients.values()]:
             rows = [table.rows[name] for name in gradients]
             table.norms[rows, 0] = torch.stack(norms) * (factor**2 / count)
         for name, (total, _) in gradients.items():
             self.running[name] = running = Running(count, total, factor)
-            if self.variance:
+            if self.has_moments(name):
                 running.moments = total.new_zeros(
                     (2, *total.shape), dtype=torch.float64, layout=torch.strided
                 )
@@ -228,6 +255,10 @@ class Statistics:
         self.is_early |= later.is_early
         self.blank |= later.blank
         self.loops |= later.loops
+        both = self.rounding.keys() & later.rounding.keys()
+        self.rounding |= later.rounding | {
+            n: max(self.rounding[n], later.rounding[n]) for n in both
+        }
         for number, table in later._tables.items():
             if (own := self._tables.setdefault(number, table)) is not table:
                 is_alike = own.norms.shape == table.norms.shape
@@ -275,7 +306,8 @@ class Statistics:
             all_reduce(counts, group)
         for (name, layout), count in zip(layouts.items(), counts.tolist(), strict=True):
             if count:
-                self._shards[name].merge(held.pop(name).scattered(layout, self.variance, count))
+                shard = held.pop(name).scattered(layout, self.has_moments(name), count)
+                self._shards[name].merge(shard)
 
     def _take(self, name: str) -> Running:
         taken = self.running[name]
@@ -288,8 +320,9 @@ class Statistics:
         arrays, copies = [], []
         for name, layout in layouts.items():
             shard = self.running[name] = self._shards[name]
-            arrays += shard.summed(layout.local, self.variance, count, max(count, 1), None)
-            copies += [layout.copies] * (1 + self.variance)
+            has_moments = self.has_moments(name)
+            arrays += shard.summed(layout.local, has_moments, count, max(count, 1), None)
+            copies += [layout.copies] * (1 + has_moments)
         totals = totals_of(arrays, layout.whole.device)
         totals /= totals.new_tensor(copies)
         if group is not None:
@@ -301,7 +334,7 @@ class Statistics:
         arrays, samples = [], self.samples
         for name in names:
             like = self.parameters[name]
-            arrays += self.running[name].summed(like, self.variance, samples, count, group)
+            arrays += self.running[name].summed(like, self.has_moments(name), samples, count, group)
         return totals_of(arrays, self.device)
 
     def not_in_table(self, names: list[str]) -> list[str]:
@@ -310,7 +343,8 @@ class Statistics:
         return [
             name
             for name in names
-            if not running[name].is_in_table or (self.variance and running[name].count != samples)
+            if not running[name].is_in_table
+            or (running[name].count != samples and self.has_moments(name))
         ]
 
     @property

@@ -65,7 +65,8 @@ class Step:
     ) -> None:
         """Before a pass that is no part of another."""
         if request.accumulates:
-            self._forget_cleared()
+            with self._lock:
+                self._forget_cleared()
         totals = self._backwards if request.accumulates else self._grads
         new = Pass(self._setup, request, parameters, totals)
         before = {name: _version(p.grad) for name, p in parameters.items() if p.grad is not None}
@@ -101,7 +102,7 @@ class Step:
         *_: Any,
     ) -> None:
         if failure:
-            return
+            return ended.abandon()
         self._half_scattered.discard(id(ended))
         totals = ended.totals
         with self._lock, torch.no_grad():

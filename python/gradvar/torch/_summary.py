@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,16 +10,18 @@ import torch
 from torch import Tensor
 
 from gradvar._core import SignalToNoise, snr_from_totals
+from gradvar.torch import _rounding
 from gradvar.torch._collectives import all_reduce
 from gradvar.torch._measure import Summed, totals_of
 from gradvar.torch._messages import BY_BATCHES, UNSEEN, Refusal
 from gradvar.torch._parallel import Layout
+from gradvar.torch._pass import Options
 from gradvar.torch._report import ParameterReport, Report, Unfinished
 from gradvar.torch._stats import Statistics
 
-_LARGEST_SNR_WITHOUT_VARIANCES = 1e4
-# With variances, the noise is a difference of totals only where those are within this factor of it.
+# With moments, the noise is a difference of totals only where those are within this factor of it.
 _MOST_CANCELLATION = 4
+_NEGLIGIBLE = 1e-3  # a share of the noise
 # (sum of |g|^2)^2 / sum of |g|^4 counts the samples that carry the norms: a third or more of
 # Gaussian ones.
 _LEAST_CARRYING_SHARE, _ENOUGH_CARRIERS = 0.2, 1000
@@ -37,7 +38,22 @@ _COUPLED = (
     "each term of the loss draws on the whole batch, as in a contrastive loss, so only whole "
     "batches can be measured, and that takes two; split the batch, and call backward() on each part"
 )
-_BLURRED = "the gradients are so alike that rounding blurs their noise; use variance=True"
+
+
+class TooSmall(Exception):
+    """A step with fewer than two gradients. `error` says what to do if that is no exception."""
+
+    def __init__(self, samples: int, error: Exception) -> None:
+        self.samples, self.error = samples, error
+
+
+class _Figures(NamedTuple):
+    """Of some gradients: |mean|^2, the sum of their squared deviations, and how much of that sum
+    may be rounding."""
+
+    mean: float
+    spread: float
+    blur: float
 
 
 class _OnHost(NamedTuple):
@@ -50,6 +66,7 @@ class _OnHost(NamedTuple):
         energies: the sum of their squared norms.
         squares: the sum of the squares of those, and last the same for the whole model.
         totals: those of `Running.summed`.
+        rounding: that of the summed gradient.
         scale: a GradScaler's.
     """
 
@@ -62,12 +79,21 @@ class _OnHost(NamedTuple):
     energies: list[float]
     squares: list[float]
     totals: list[list[float]]
+    rounding: list[float]
     scale: float
 
-    def snr(self, mean: float, spread: float, energy: float, square: float) -> SignalToNoise:
+    def snr(self, figures: _Figures, energy: float, square: float) -> SignalToNoise:
         carriers = energy * energy / square if square else math.inf
         is_heavy = carriers < min(_LEAST_CARRYING_SHARE * self.units, _ENOUGH_CARRIERS)
-        return snr_from_totals(self.samples, self.units, mean, spread, is_heavy)
+        mean, spread, blur = figures
+        snr = snr_from_totals(self.samples, self.units, mean, spread, is_heavy)
+        if blur <= _NEGLIGIBLE * spread:
+            return snr
+        lowest, highest = (
+            snr_from_totals(self.samples, self.units, mean - gap / self.samples, own, is_heavy)
+            for gap, own in ((blur, spread + blur), (-blur, max(spread - blur, 0)))
+        )
+        return snr._between(lowest, highest, is_rounding=blur > _rounding.EATEN * spread)
 
     @property
     def unevenness(self) -> float:
@@ -78,11 +104,12 @@ class _OnHost(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A report, and what else the history takes of its step."""
+    """A report, what else the history takes of its step, and the `alike` of `Options`."""
 
     report: Report
     unevenness: float
     noises: dict[str, float]
+    alike: frozenset[str]
 
 
 def _read(
@@ -112,7 +139,11 @@ def _read(
             counts[row] = functools.reduce(torch.logical_or, (flag.to(device) for flag in flags))
     rows = [Summed(norms, is_linear=True), Summed(norms), Summed.whole(whole_norms)]
     shared = [counts, totals_of(rows, device)]
-    if group is not None:
+    # Small parameters are summed in float64 on one CPU.
+    least = _rounding.FLOAT64 if norms.is_cpu and group is None else _rounding.FLOAT32
+    rounding = [max(statistics.rounding.get(name, 0), least) for name in names]
+    if group is not None:  # all ranks must come to the same, which is its mean over the samples
+        shared.append(counts.new_tensor(rounding) * samples)
         for row, value in enumerate(own_counts):
             counts[row] = value
         shared = [torch.cat(shared)]
@@ -133,32 +164,57 @@ def _read(
 
     stream = iter(values)
     count, units, is_early, has_others, *parts = map(int, itertools.islice(stream, first))
-    flagged, blank, energies, squares, sums = (
-        [*itertools.islice(stream, length)] for length in (size, size, size, size + 1, size)
+    flagged, blank, energies, squares = (
+        [*itertools.islice(stream, length)] for length in (size, size, size, size + 1)
     )
+    if group is not None:
+        rounding = [each / max(count, 1) for each in itertools.islice(stream, size)]
+    sums = [*itertools.islice(stream, size)]
     waits = bool(is_early) or any(itertools.compress(energies, blank))
-    found = {name: [*itertools.islice(stream, 1 + statistics.variance)] for name in totalled}
+    found = {
+        name: [*itertools.islice(stream, 1 + statistics.has_moments(name))] for name in totalled
+    }
     totals = [found.get(name, [squared]) for name, squared in zip(names, sums, strict=True)]
     is_finite, scale = all(map(math.isfinite, values)), float(next(stream, scale))
     counted = count, units, None if has_others else sum(parts)
-    host = _OnHost(*counted, waits, is_finite, flagged, energies, squares, totals, scale)
+    host = _OnHost(*counted, waits, is_finite, flagged, energies, squares, totals, rounding, scale)
     return host, whole_norms
 
 
-def _means_and_spreads(statistics: Statistics, host: _OnHost) -> dict[str, list[float]]:
-    """For each parameter, |mean|^2 and the sum of the squared deviations."""
+def _figures(statistics: Statistics, host: _OnHost) -> tuple[list[_Figures], frozenset[str]]:
+    """For each parameter; and those whose spread is too small to be a difference of totals."""
+    names, is_whole = list(statistics.parameters), statistics.has_whole_batches
     found, cancelled = {}, []
-    for name, energy, totals in zip(statistics.parameters, host.energies, host.totals, strict=True):
+    for name, energy, totals in zip(names, host.energies, host.totals, strict=True):
         if len(totals) == 1:
             mean = totals[0] * (statistics.running[name].factor / host.samples) ** 2
             totals = [mean, max(energy - host.samples * mean, 0)]
-            if statistics.variance and energy > _MOST_CANCELLATION * totals[1]:
+            if energy > _MOST_CANCELLATION * totals[1] and statistics.has_moments(name):
                 cancelled.append(name)
         found[name] = totals
     if cancelled:
         pairs = statistics.totals(cancelled, host.samples, None).view(-1, 2).tolist()
         found.update(zip(cancelled, pairs, strict=True))
-    return found
+
+    figures, alike = [], []
+    for (name, (mean, spread)), rounding in zip(found.items(), host.rounding, strict=True):
+        # Whole batches come rounded, and gradvar adds them up in float32.
+        subtracted = host.samples * mean
+        blur = (min(rounding, _rounding.FLOAT32) if is_whole else rounding) * subtracted
+        if blur > _rounding.WORTH_MOMENTS * spread:
+            alike.append(name)
+        if statistics.has_moments(name):
+            blur = 0
+        if is_whole:
+            blur += _rounding.of_whole_batches(rounding, subtracted + spread, spread)
+        figures.append(_Figures(mean, spread, blur))
+    return figures, frozenset(alike)
+
+
+def _too_few(statistics: Statistics, units: int, by_batches: bool) -> Exception:
+    if statistics.has_whole_batches and not by_batches:
+        return Refusal(dict.fromkeys(statistics.parameters, _COUPLED))
+    return ValueError((_TOO_FEW_BATCHES if by_batches else _TOO_FEW_SAMPLES).format(units))
 
 
 def summary_of(
@@ -167,12 +223,12 @@ def summary_of(
     scale: Tensor | float,
     group: Any,
     layouts: Mapping[str, Layout],
-    by_batches: bool,
+    options: Options,
 ) -> Summary | None:
     """None if it is early on any rank, or a gradient is not finite. The gradients still lack
     `factor`, and have a scaler's `scale` too many."""
     host, whole_norms = _read(statistics, scale, group, layouts)
-    names, way_out = list(statistics.parameters), "" if by_batches else BY_BATCHES
+    names, way_out = list(statistics.parameters), "" if options.by_batches else BY_BATCHES
     statistics.is_early = host.is_early
     if statistics.refused:
         do_serve = all(each.batches_serve for each in statistics.refused.values())
@@ -181,26 +237,27 @@ def summary_of(
         return None
     if short := list(itertools.compress(names, host.flagged)):
         raise Refusal(dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")), way_out)
-    if host.units < 2 and statistics.has_whole_batches and not by_batches:
-        raise Refusal(dict.fromkeys(names, _COUPLED))
     if host.units < 2:
-        raise ValueError((_TOO_FEW_BATCHES if by_batches else _TOO_FEW_SAMPLES).format(host.units))
+        raise TooSmall(host.samples, _too_few(statistics, host.units, options.by_batches))
 
     factor /= host.scale
-    parameters, noises, means = {}, {}, 0.0
-    for row, (name, (mean, spread)) in enumerate(_means_and_spreads(statistics, host).items()):
-        mean, spread, moments = mean * factor**2, spread * factor**2, None
-        means, noises[name] = means + mean, spread
-        if statistics.variance:
+    found, alike = _figures(statistics, host)
+    square = factor**2
+    found = [
+        _Figures(mean * square, spread * square, blur * square) for mean, spread, blur in found
+    ]
+    parameters = {}
+    for name, own, energy, squares in zip(names, found, host.energies, host.squares, strict=False):
+        moments = None
+        if options.variance:
             wrap = layouts[name].like_the_parameter if name in layouts else None
-            factors = [factor, factor**2 / (host.units - 1)]
+            factors = [factor, square / (host.units - 1)]
             moments = Unfinished(statistics.running[name].finished, factors, wrap)
-        snr = functools.partial(host.snr, mean, spread, host.energies[row], host.squares[row])
+        snr = functools.partial(host.snr, own, energy, squares)
         parameters[name] = ParameterReport(snr, moments)
-    whole = host.snr(means, sum(noises.values()), sum(host.energies), host.squares[-1])
-    is_alike = whole.plugin * host.samples / host.units > _LARGEST_SNR_WITHOUT_VARIANCES
-    if is_alike and not statistics.variance:
-        warnings.warn(_BLURRED, RuntimeWarning, stacklevel=3)
-    has_norms = not (statistics.has_whole_batches or by_batches)
-    report = Report(whole, whole_norms * factor**2 if has_norms else None, parameters, host.tokens)
-    return Summary(report, host.unevenness, noises)
+    total = _Figures(*map(sum, zip(*found, strict=True)))
+    whole = host.snr(total, sum(host.energies), host.squares[-1])
+    has_norms = not (statistics.has_whole_batches or options.by_batches)
+    report = Report(whole, whole_norms * square if has_norms else None, parameters, host.tokens)
+    noises = {name: each.spread for name, each in zip(names, found, strict=True)}
+    return Summary(report, host.unevenness, noises, alike)

@@ -93,6 +93,14 @@ class Backward:
         has_call = self.loss is not None and self.loss.has_call
         return is_shown or wiring.operations.count(ops.REENTRANT) > (not has_call)
 
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """Those that it may compute in. A node with a graph of its own shows none of them."""
+        is_hidden = any(
+            each in self.graph.wiring.operations for each in (ops.REENTRANT, ops.COMPILED)
+        )
+        return self.graph.dtypes | ({torch.bfloat16} if is_hidden else set())
+
     def identity(self) -> int:
         """The same for two passes over one forward pass."""
         if self.loss and self.loss.has_call:

@@ -255,7 +255,9 @@ def _push(
         gradients = run.grad_outputs[output], run.grad_inputs[slot]
         if not operation.push or any(g is not None and g.is_complex() for g in gradients):
             return False
-        for part in each.parts if len(each.parts) == 1 else concatenated(each.parts):
+        parts = each.parts if len(each.parts) == 1 else concatenated(each.parts)
+        to.joined += each.joined + len(each.parts) - len(parts)
+        for part in parts:
             pushed = (
                 None
                 if _spreads(operation, run, slot)

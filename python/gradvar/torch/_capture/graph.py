@@ -219,8 +219,8 @@ class AutogradGraph(Graph):
             (kind, slots, *(tuple(min(size, 2) for size in shape) for shape, _ in outputs))
             for kind, _, outputs, slots in records
         )
-        dtypes = {dtype for record in records for _, dtype in record[2]}
-        self.is_real = not any(dtype and dtype.is_complex for dtype in dtypes)
+        self.dtypes = {dtype for record in records for _, dtype in record[2] if dtype}
+        self.is_real = not any(dtype.is_complex for dtype in self.dtypes)
         self.fingerprint = outline, tuple(kinds), tuple(edges), *self._leaves.values(), self.is_real
 
     def new_wiring(self) -> Wiring:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from gradvar import per_sample
 from gradvar._backend import Term, _native, describe
 from gradvar._core import BIAS, CONV, DENSE, EMBEDDING, SCALE
 from gradvar.torch._capture import factors
@@ -78,17 +77,10 @@ def factors_of(layer: Layer, use: factors.Use) -> PerSample | None:
     if layer.kind == EMBEDDING:
         table = layer.settings["num_embeddings"], layer.settings["padding_idx"]
         return factors.looked_up(index, use.samples, use.gradient, inputs, *table)
-    if set(index.axes) - {0}:
+    convolution = descriptor(layer, use.gradient.shape, index, use.samples, is_flipped=False)
+    if convolution is None:
         return None
-    sides = [use.gradient, inputs]
-    rows, sides, flags = factors.by_sample(index, use.samples, sides, layer.kept, positions=False)
-    x, delta = sides if layer.is_swapped else sides[::-1]
-    window = (each[: x.ndim - 2] for each in layer.settings["window"])
-    settings = dict(zip(("kernel_size", "stride", "padding", "dilation"), window, strict=True))
-    built = per_sample.conv(
-        x, delta, **settings, groups=layer.settings["groups"], **rows.keywords(x)
-    )
-    return PerSample([Terms.of(built)], flags)
+    return convolution.per_sample(use.edge.node, use.gradient, use.edge.input_shape)
 
 
 class Descriptor:

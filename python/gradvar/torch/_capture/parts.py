@@ -281,14 +281,17 @@ class PerSample:
     Attributes:
         flags: each is set, on the device, if the parts fall short of the tensor's real gradient.
         looped: the operation that was run once per sample for them, if that was costly.
+        joined: how many more uses there were than there are parts.
     """
 
     parts: list[Part] = field(default_factory=list)
     flags: list[Tensor] = field(default_factory=list)
     looped: str | None = None
+    joined: int = 0
 
     def add(self, other: "PerSample") -> None:
         self.parts += other.parts
+        self.joined += other.joined
         if other.flags:
             self.flags = list({id(flag): flag for flag in self.flags + other.flags}.values())
         self.looped = self.looped or other.looped

@@ -5,10 +5,20 @@ Nothing in this package reads an attribute with a default: what a version lacks 
 
 import torch
 
-from gradvar.torch._compat import aot, compiler, engine, fsdp, nodes, tensors
+from gradvar.torch._compat import aot, compiler, engine, fsdp, hooks, nodes, tensors
 from gradvar.torch._compat.compiler import uncompiled
 
-__all__ = ["aot", "compiler", "engine", "fsdp", "is_tested", "nodes", "tensors", "uncompiled"]
+__all__ = [
+    "aot",
+    "compiler",
+    "engine",
+    "fsdp",
+    "hooks",
+    "is_tested",
+    "nodes",
+    "tensors",
+    "uncompiled",
+]
 
 TESTED_VERSIONS = ("2.11", "2.13", "2.16")  # by .ci/run and .ci/versions
 

@@ -49,6 +49,8 @@ class Listener(Protocol):
 _listeners: "weakref.WeakKeyDictionary[Listener, None]" = weakref.WeakKeyDictionary()
 _patches = contextlib.ExitStack()
 _watched: set[type] = set()  # the custom functions whose `forward` is replaced just now
+_converting: list[Callable[[], bool]] = []  # the calls, on any thread, that share `_conversion`
+_conversion = contextlib.ExitStack()
 _lock = threading.RLock()
 
 
@@ -152,10 +154,17 @@ def differentiable_checkpoints(is_wanted: Callable[[], bool]) -> Iterator[None]:
             run, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
         )
 
-    is_patched = "apply" in vars(checkpoint.CheckpointFunction)  # by an outer call
-    patch = _replaced(checkpoint.CheckpointFunction, "apply", apply)
-    with contextlib.nullcontext() if is_patched else patch:
+    with _lock:
+        if not _converting:
+            _conversion.enter_context(_replaced(checkpoint.CheckpointFunction, "apply", apply))
+        _converting.append(is_wanted)
+    try:
         yield
+    finally:
+        with _lock:
+            _converting.remove(is_wanted)
+            if not _converting:
+                _conversion.close()
 
 
 def recomputing_with(node: Any, function: Any) -> contextlib.AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
@@ -57,6 +57,14 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def float32_precisions(is_gpu: bool) -> set[str]:
+    """What PyTorch may round the factors of a float32 product to, such as "tf32" or "bf16"."""
+    cuda, cudnn, cpu = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    libraries: Any = (cudnn, cuda) if is_gpu else (cpu, cpu)
+    kinds = libraries[0].conv, libraries[0].rnn, libraries[1].matmul
+    return {each.fp32_precision for each in kinds}
+
+
 class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """One that may start in one hook and stop in another. If the node between them fails,
     autograd's engine puts the stack of modes back."""
@@ -97,10 +105,6 @@ def twin(module: nn.Module) -> nn.Module:
     return other
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 def parameter_ids(model: nn.Module) -> list[Any]:
     """It changes if named_parameters() does, and is several times as quick."""
     modules: list[Any] = [model]
@@ -114,3 +118,14 @@ def parameter_ids(model: nn.Module) -> list[Any]:
             found += module._modules
             modules += module._modules.values()
     return found
+
+
+def held_by(model: nn.Module) -> list[Tensor]:
+    """Its parameters, its buffers, and the tensors that are plain attributes."""
+    tables: Any = (t for m in model.modules() for t in (m._parameters, m._buffers, vars(m)))
+    return [each for table in tables for each in table.values() if issubclass(type(each), Tensor)]
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Of its own, unlike a subclass that wraps others."""
+    return not is_traceable_wrapper_subclass(tensor)

@@ -196,6 +196,7 @@ class Calls:
     Attributes:
         key: under which nodes have its `Result`s.
         batch: stands in where a graph shows no call: a trainer's batch, or else the latest call.
+        found: the rows that the latest pass has settled on.
     """
 
     def __init__(
@@ -204,6 +205,7 @@ class Calls:
         self._table = token_table(model)
         self.key, self.batch_axis, self.declare = object(), batch_axis, declare
         self.batch: Call | None = None
+        self.found: Rows | None = None
         self._has_batch = False
 
     def set_batch(self, batch: Any) -> None:
@@ -267,6 +269,11 @@ class Calls:
         if self.batch_axis is not None:
             return [Rows("rows", first.shape[self.batch_axis], None, 0, self.batch_axis)]
         found = {first.shape[0]: Rows("rows", first.shape[0], None, 0)}
+        # Any tensor would fit a batch of one, so that goes by where the rows were before.
+        if (known := self.found) and known.argument is not None and known.argument < len(given):
+            sizes = data_of(given[known.argument]).shape[known.axis :]
+            if (known.argument or known.axis) and sizes[:1] == (1,):
+                return [known._replace(number=1, ids=None)]
         tokens = {math.prod(first.shape[:end]) for end in range(2, first.ndim + 1)}
         for axis, (place, each) in itertools.product((0, 1), enumerate(map(data_of, given))):
             size = each.shape[axis] if each.ndim > axis else 0

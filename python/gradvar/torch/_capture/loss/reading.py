@@ -112,6 +112,7 @@ class Loss:
                 raise as_refusal(call.refusal)
         reading = self._reading()
         every = [self._rows(source) for source in reading.sources]
+        self.settings.found = every[0]
         has_ids = any(each.ids is not None for each in every)
         if has_ids or any(each.rows is not None for each in self._results.values()):
             return self._grouped(reading)

@@ -20,9 +20,6 @@ def _layer(edge: Edge) -> layers.Layer | None:
     if edge.slot != 1:
         return layers.Layer(BIAS, None, (1,)) if edge.slot else None
     setting, axes = edge.node.setting, len(edge.input_shape) - 2
-    # A transposed one must be the backward of a convolution with the same settings.
-    if setting("transposed") and max(setting("output_padding")) >= min(setting("stride")):
-        return None
     given = edge.input_shape[2:], setting("stride"), setting("padding"), setting("dilation")
     window = [[*(values * axes)[:axes], 0, 0][:3] for values in given]
     settings = {"window": window, "groups": setting("groups")}
