@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import os
 import re
 import warnings
@@ -16,6 +17,8 @@ from gradvar._backend._native import Tensor
 
 # NumPy has no bfloat16, so on the host its bits travel as uint16.
 _STORAGE = {"bfloat16": "uint16"}
+
+_name_of = functools.cache(operator.attrgetter("name"))  # of a dtype, which NumPy works out slowly
 
 
 @functools.cache
@@ -52,7 +55,8 @@ class Cpu:
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """A dense tensor, which may share the array's memory."""
-        return Tensor.from_numpy(np.require(array, requirements=("C", "A")), array.dtype.name)
+        dense = array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+        return Tensor.from_numpy(dense, _name_of(array.dtype))
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         """An array, which shares the tensor's memory."""

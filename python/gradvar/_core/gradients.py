@@ -139,15 +139,14 @@ class PerSampleGradients:
     def _with_copies(self, is_wanted: Callable[[Tensor], bool]) -> "PerSampleGradients":
         """Of some of its factors."""
 
-        def own(factor: Any) -> Any:
-            if factor is None or not is_wanted(factor):
-                return factor
-            return copy_of_rows(self._device(), factor, np.arange(factor.shape[0]))
-
-        terms = [
-            term.with_rows(own(term.inputs), own(term.grad_outputs), term.sample_ids, len(self))
-            for term in self._terms
-        ]
+        terms: list[Term] = []
+        for term in self._terms:
+            pair: list[Any] = [term.inputs, term.grad_outputs]
+            for side, factor in enumerate(pair):
+                if factor is not None and is_wanted(factor):
+                    pair[side] = copy_of_rows(self._device(), factor, np.arange(factor.shape[0]))
+                    term = term.with_rows(pair[0], pair[1], term.sample_ids, len(self))
+            terms.append(term)
         return PerSampleGradients(terms, self.shape, self._source, self._dtype)
 
     def _reshaped(self, shape: tuple[int, ...]) -> "PerSampleGradients":

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gradvar._core import Progress
-from gradvar.parity._points import drawn, sums_at_once
-from gradvar.parity._problem import Evaluator
+from gradvar.parity._points import sums_at_once
+from gradvar.parity._problem import Evaluator, Subcubes
+from gradvar.parity._sampled import draw_points
 
 # The bound is for roundings that all push one way, and real errors are far smaller.
 _NEGLIGIBLE = 0.02  # of the value
 _LEAST_CARRIERS = 4
-_PROBES = 8
+_SUMS, _POINTS = 4, 8
 
 
 class Estimate(NamedTuple):
@@ -47,18 +48,15 @@ def error_of_square(value: float, floor: float) -> float:
 
 def floor_of(kernels: Evaluator) -> float:
     """That for a mean of phi, from its size at a few points."""
-    count = min(_PROBES, sums_at_once(kernels.shape, 1))
-    # Each sum has random signs, so its square is on average that of its terms.
-    generator, sizes = np.random.default_rng(0), []
-    for _ in range(_PROBES // count):
-        chunks = drawn(generator, kernels.shape, [[]] * count, _PROBES, lambda _: None)
-        signed = (
-            each._replace(coefficients=generator.choice([-1.0, 1.0], each.coefficients.shape))
-            for each in chunks
-        )
-        sums = kernels.epsilon * kernels.gradient(signed, labelled=False)
-        sizes.append(np.einsum("ap,ap", sums, sums) / count / _PROBES)
-    return float(np.mean(sizes))
+    shape, generator, total = kernels.shape, np.random.default_rng(0), 0.0
+    count = _SUMS if sums_at_once(shape, 1) >= _SUMS else 1
+    for _ in range(_SUMS // count):
+        points = draw_points(generator, count * _POINTS, shape.d).reshape(count, _POINTS, -1)
+        # With random signs, a sum's square is on average that of its terms.
+        signs = 1.0 - 2 * (generator.random((count, _POINTS, 1)) < 0.5)
+        sums = kernels.gradient([Subcubes(points, np.empty((count, 0), np.intp), signs)], False)
+        total += float(np.einsum("ap,ap", sums, sums))
+    return kernels.epsilon**2 * total / (_SUMS * _POINTS)
 
 
 def unrounded(

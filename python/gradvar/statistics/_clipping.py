@@ -4,7 +4,9 @@ The norms and the weighted sum are two products of the factors, and round in two
 could matter, a sample's gradient is formed once, and both come from those very numbers.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -12,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradvar._backend import Array, Device, Result, Tensor, Term, _native, to_host
-from gradvar._core import ARRAY, CONV, DENSE, EMBEDDING, PerSampleGradients, Tree
-from gradvar.statistics._norms import norms_of
+from gradvar._core import ARRAY, BIAS, CONV, DENSE, EMBEDDING, PerSampleGradients, Tree
 from gradvar.statistics._sums import like_parameters
 
 Floats = NDArray[np.float64]
@@ -24,26 +25,6 @@ _MOST_CANCELLATION = 16
 _RANGE = {"float32": 2.0**40, "float64": 2.0**300}
 
 
-class _Factors:
-    """Each row's sum of squares, for all the factors of a tree, from one pass over each."""
-
-    def __init__(self, device: Device, terms: list[Term]) -> None:
-        distinct = {self._key(each): each for term in terms for each in _values_of(term)}
-        ends = np.cumsum([0, *(each.shape[0] for each in distinct.values())]).tolist()
-        totals = device.empty((ends[-1],), "float64")
-        pairs = zip(distinct.values(), ends, strict=False)
-        _native.row_totals(device, [(each, totals.part(at, ()), False) for each, at in pairs])
-        self.all = device.download(totals)
-        self._places = dict(zip(distinct, map(slice, ends, ends[1:]), strict=True))
-
-    @staticmethod
-    def _key(factor: Tensor) -> tuple[Any, ...]:
-        return factor.pointer, factor.shape, factor.strides, factor.dtype
-
-    def __getitem__(self, factor: Tensor) -> Floats:
-        return self.all[self._places[self._key(factor)]]
-
-
 def _values_of(term: Term) -> list[Tensor]:
     """Its factors, but for an embedding's indices."""
     if term.inputs is None or term.kind == EMBEDDING:
@@ -51,36 +32,66 @@ def _values_of(term: Term) -> list[Tensor]:
     return [term.grad_outputs, term.inputs]
 
 
-def _uncancelled(leaf: PerSampleGradients, term: Term, factors: _Factors) -> Floats:
-    """About each sample's squared norm in this term, if none of its positions cancelled."""
-    outputs, *inputs = _values_of(term)
-    squares = factors[outputs]
-    if inputs:  # their mean square
-        squares = squares * factors[inputs[0]] / math.prod(inputs[0].shape[1:])
-    if term.kind in (DENSE, CONV):  # each output meets a row's worth of inputs
-        squares *= math.prod(leaf.shape[1:]) / outputs.shape[-1 if term.kind == DENSE else 1]
+def _row_squares(device: Device, factors: list[Tensor]) -> tuple[list[Floats], float]:
+    """Each one's sums of squares by row, and the largest. Those that are the same share a pass."""
+    keys = [(each.pointer, each.shape, each.strides, each.dtype) for each in factors]
+    distinct = dict(zip(keys, factors, strict=True))
+    *firsts, end = itertools.accumulate((shape[0] for _, shape, _, _ in distinct), initial=0)
+    starts, totals = dict(zip(distinct, firsts, strict=True)), device.empty((end,), "float64")
+    listed = [(each, totals.part(starts[key], ()), False) for key, each in distinct.items()]
+    _native.row_totals(device, listed)
+    values = device.download(totals)
+    return [values[starts[key] :][: key[1][0]] for key in keys], values.max(initial=0)
+
+
+def _uncancelled(leaf: PerSampleGradients, term: Term, rows: Iterator[Floats]) -> Floats:
+    """About each sample's squared norm in this term, if none of its positions cancelled. It takes
+    its factors' own from `rows`."""
+    squares, kind = next(rows), term.kind
+    if term.inputs is not None and kind != EMBEDDING:
+        share = 1 / math.prod(term.inputs.shape[1:])  # for their mean square
+        if kind in (DENSE, CONV):  # each output meets a row's worth of inputs
+            share *= math.prod(leaf.shape[1:]) / term.grad_outputs.shape[-1 if kind == DENSE else 1]
+        squares = squares * (share * next(rows))
     if term.sample_ids is None:
         return squares
     return np.bincount(leaf._device().download(term.sample_ids), squares, len(leaf)).astype(float)
 
 
-def _is_safe(tree: Tree, weights: Floats, max_norm: float) -> NDArray[np.bool_]:
-    """For each sample, whether a sum with its weight keeps the bound."""
-    leaves = tree.leaves.values()
+def _has_one_position(leaf: PerSampleGradients) -> bool:
+    """Then `_uncancelled` is its very norm."""
+    term, *others = leaf._terms
+    if others or term.sample_ids is not None or term.kind not in (DENSE, BIAS):
+        return False
+    shape = term.grad_outputs.shape
+    return math.prod(shape[1:]) == (shape[-1] if term.kind == DENSE else math.prod(leaf.shape[1:]))
+
+
+def _weights(tree: Tree, max_norm: float) -> tuple[Floats, NDArray[np.bool_]]:
+    """Each sample's, and whether a sum with it keeps the bound."""
+    device, leaves = tree.first._device(), tree.leaves.values()
+    factored, others = list[PerSampleGradients](), list[PerSampleGradients]()
+    for leaf in leaves:
+        is_stored = len(leaf._terms) == 1 and leaf._terms[0].kind == ARRAY
+        (others if is_stored else factored).append(leaf)
+    factors = [each for leaf in factored for term in leaf._terms for each in _values_of(term)]
+    row_squares, largest = _row_squares(device, factors)
+    rows, (known, sizes) = iter(row_squares), np.zeros((2, len(tree.first)))
+    for leaf in factored:
+        if _has_one_position(leaf):
+            known += _uncancelled(leaf, leaf._terms[0], rows)
+        else:
+            sizes += sum(_uncancelled(leaf, term, rows) for term in leaf._terms)
+            others.append(leaf)
+    squares = device.upload(known)
+    for leaf in others:
+        _native.squared_norms(device, leaf._terms, True, squares)
+
+    weights = np.minimum(1, max_norm / np.sqrt(device.download(squares)))
     reach = min(_RANGE[leaf._dtype] for leaf in leaves)
-    is_safe = (weights > 1 / reach) & (max_norm > 1 / reach)
-    uses = [
-        (leaf, term)
-        for leaf in leaves
-        for term in leaf._terms
-        if term.kind != ARRAY or len(leaf._terms) > 1
-    ]
-    if not uses:
-        return is_safe
-    factors = _Factors(tree.first._device(), [term for _, term in uses])
-    sizes = np.sqrt(sum(_uncancelled(*use, factors) for use in uses))
-    is_in_range = not (factors.all > reach**2).any()
-    return is_safe & (weights * sizes <= _MOST_CANCELLATION * max_norm) & is_in_range
+    is_in_range = max_norm > 1 / reach and largest <= reach**2
+    has_not_cancelled = weights * np.sqrt(sizes) <= _MOST_CANCELLATION * max_norm
+    return weights, (weights > 1 / reach) & has_not_cancelled & is_in_range
 
 
 def _normalised(values: NDArray[Any]) -> tuple[Floats, float]:
@@ -156,12 +167,9 @@ def clipped_sum(grads: Any, max_norm: float) -> Any:
     if isinstance(max_norm, bool) or not isinstance(max_norm, Real) or not float(max_norm) > 0:
         raise ValueError(f"max_norm must be a positive number, not {max_norm!r}")
     tree, limit = Tree(grads), float(max_norm)
-    device = tree.first._device()
-    squares = device.download(norms_of(tree, device.empty(tree.first.shape[:1], "float64")))
     with np.errstate(all="ignore"):
-        weights = np.minimum(1, limit / np.sqrt(squares))
-        is_safe = _is_safe(tree, weights, limit)
+        weights, is_safe = _weights(tree, limit)
         if not is_safe.all():
             return _with_formed(tree, weights, is_safe, limit)
-    dense = device.upload(weights)
+    dense = tree.first._device().upload(weights)
     return like_parameters(tree, lambda path: tree.leaves[path]._sum(dense))

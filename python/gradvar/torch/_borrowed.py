@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from torch import Tensor, nn, strided
+from torch import Tensor, nn
 
 from gradvar._backend import _native
 from gradvar.per_sample import PerSampleGradients
@@ -16,27 +16,26 @@ from gradvar.torch._compat import tensors
 _MOST_DEPTH = 6  # of containers and attributes
 
 
-def _spans(value: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[int, int]]:
-    """The addresses of all the arrays that it holds."""
-    if isinstance(value, Tensor):
-        if value.layout is strided and tensors.has_memory(value):
-            storage = value.untyped_storage()
-            yield (start := storage.data_ptr()), start + storage.nbytes()
-    elif isinstance(value, np.ndarray):
-        yield byte_bounds(value)
+def _arrays_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, Tensor | np.ndarray):
+        yield value
     elif id(value) not in seen and depth < _MOST_DEPTH and not callable(value):
         seen.add(id(value))
-        if not isinstance(value, Mapping | list | tuple):
+        if not isinstance(value, list | tuple | Mapping):
             value = getattr(value, "__dict__", ())
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _spans(each, seen, depth + 1)
+        for each in value if isinstance(value, list | tuple) else value.values():
+            yield from _arrays_in(each, seen, depth + 1)
 
 
 def with_own_memory(
     gradients: Mapping[str, PerSampleGradients], model: nn.Module, given: Any
 ) -> dict[str, PerSampleGradients]:
     """With copies of the factors that lie in the model's tensors, or in those that were `given`."""
-    spans = sorted(_spans([given, tensors.held_by(model)], set()))
+    arrays = list(_arrays_in(given, set()))
+    storages = *tensors.storages_in(arrays), *tensors.storages_of(model)
+    spans = [(start := each.data_ptr(), start + each.nbytes()) for each in storages]
+    spans += (byte_bounds(each) for each in arrays if isinstance(each, np.ndarray))
+    spans.sort()
     starts = [start for start, _ in spans]
     ends = [0, *itertools.accumulate((end for _, end in spans), max)]
 

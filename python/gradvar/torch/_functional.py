@@ -16,7 +16,7 @@ from gradvar.torch._borrowed import with_own_memory
 from gradvar.torch._capture import Backward, NoPerSampleGradient, PerSample
 from gradvar.torch._compat import engine, tensors
 from gradvar.torch._messages import UNSEEN, Refusal, warn_of_loops
-from gradvar.torch._parallel import is_sharded, layouts_in
+from gradvar.torch._parallel import is_distributed, is_sharded, layouts_in
 
 
 class _ThisThread(threading.local):
@@ -98,7 +98,7 @@ def _trainable(model: torch.nn.Module) -> dict[str, Tensor]:
 
 def _whole_parameters(model: torch.nn.Module) -> dict[str, Tensor]:
     parameters = _trainable(model)
-    if any(map(is_sharded, model.parameters())) or layouts_in(model):
+    if is_distributed() and (any(map(is_sharded, model.parameters())) or layouts_in(model)):
         raise TypeError(
             "model is sharded across ranks, by FSDP or as DTensors, so no rank can hold its "
             "per-sample gradients; pass a whole copy of it, or use a Monitor"

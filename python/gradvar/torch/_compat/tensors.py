@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -120,12 +120,19 @@ def parameter_ids(model: nn.Module) -> list[Any]:
     return found
 
 
-def held_by(model: nn.Module) -> list[Tensor]:
-    """Its parameters, its buffers, and the tensors that are plain attributes."""
-    tables: Any = (t for m in model.modules() for t in (m._parameters, m._buffers, vars(m)))
-    return [each for table in tables for each in table.values() if issubclass(type(each), Tensor)]
+def storages_of(model: nn.Module) -> list[torch.UntypedStorage]:
+    """Those of its parameters, its buffers, and the tensors that are plain attributes."""
+    modules: list[Any] = [model]
+    found, seen = list[Any](), set[int]()
+    for module in modules:  # several times as quick as modules()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            found += *module._parameters.values(), *module._buffers.values(), *vars(module).values()
+            modules += module._modules.values()
+    return storages_in(found)
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """Of its own, unlike a subclass that wraps others."""
-    return not is_traceable_wrapper_subclass(tensor)
+def storages_in(values: Iterable[Any]) -> list[torch.UntypedStorage]:
+    """Of those that are dense tensors with memory of their own, which a wrapper lacks."""
+    dense = (x for x in values if issubclass(type(x), Tensor) and x.layout is torch.strided)
+    return [x.untyped_storage() for x in dense if not is_traceable_wrapper_subclass(x)]
