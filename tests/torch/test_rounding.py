@@ -56,6 +56,19 @@ def test_unresolved_once_and_then_right(dtype, spread, positions, passes, fused)
         _ = second.parameters["weight"].variance
 
 
+def test_float32_products_at_a_lower_precision():
+    model, inputs = nn.Linear(256, 160, bias=False), 1 + 0.05 * torch.randn(32, 256)
+    products = torch.backends.mkldnn.matmul  # as set_float32_matmul_precision("medium") sets it
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        with Monitor(model) as monitor:
+            first, second = (step(model, monitor, inputs).snr for _ in range(2))
+    finally:
+        products.fp32_precision = before
+    assert_unresolved(first, truth_of(inputs))
+    assert second == pytest.approx(truth_of(inputs), rel=1e-4)
+
+
 def test_one_parameter_among_others_and_only_while_it_is_alike():
     layers = {name: nn.Linear(100, 50, bias=False) for name in "ab"}
     model = Model(lambda s, x: s.a(x[:, :100]) + s.b(x[:, 100:]), **layers)
