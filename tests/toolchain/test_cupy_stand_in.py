@@ -53,7 +53,7 @@ def test_the_stream_of_a_cuda_array_interface_is_waited_for_and_not_kept(card):
     "combine",
     [
         lambda ours, other: gradvar.per_sample.dense(other, ours).materialize(),
-        lambda ours, other: gradvar.squared_norms([ours, other]),
+        lambda ours, other: gradvar.squared_norms({"a": ours, "b": other}),
         lambda ours, other: gradvar.per_sample.bias(ours).sum(Foreign(other.array, shape=(5,))),
     ],
     ids=["factors", "tree", "weights"],

@@ -39,7 +39,7 @@ RANKS = 4
 rank = ranks.fork(RANKS)
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
 warnings.filterwarnings("ignore", "FSDP2-wrapped module|Full backward hook")
-warnings.filterwarnings("error", ".*slow route")
+warnings.filterwarnings("error", ".*slow route|every rank has a Monitor")
 GRID = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
 SIZES = [[3, 1], [2, 4], [1, 0], [5, 2]]  # of each rank's micro-batches
 
@@ -366,6 +366,8 @@ def case_dtensors_and_freed_tensors():
 
 def case_a_monitor_on_one_rank_is_refused():
     model = sharded(language_model())
+    Monitor(model).close()  # which the others must not wait for
+    dist.barrier()
     monitor = Monitor(model) if rank == 0 else None
     with mock.patch.object(_ranks, "_WAIT_FOR_A_MONITOR", 0.1):
         squared_error(model(torch.randint(11, (2, 3)))).mean().backward()

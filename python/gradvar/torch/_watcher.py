@@ -102,6 +102,7 @@ class Watcher:
     def close(self) -> None:
         self.is_closed = True
         self._hooks.close()
+        self.ranks.withdraw()
         self.begin(False)
 
     def drop(self) -> None:
