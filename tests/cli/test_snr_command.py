@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -67,6 +68,13 @@ def zeroed(store):
             file.write(bytes(4096))
 
     return write
+
+
+def save_as_torchscript(path):
+    """With the record by which torch.load knows it."""
+    save_torch(path, VALUES)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(f"{path.stem}/constants.pkl", pickle.dumps(()))
 
 
 def numbered(parts):
@@ -156,7 +164,7 @@ def test_no_signal_in_both_formats(tmp_path, capsys):
         ("g.npy", lambda path: path.mkdir(), "folder"),
         ("g.npy", lambda path: np.save(path, 3.0), "single number"),
         ("g.npz", lambda path: np.savez(path, a=np.array([{1}, {2}])), "a.1 is a pickled"),
-        ("g.pt", lambda path: torch.jit.trace(torch.nn.Tanh(), torch.ones(1)).save(path), "Script"),
+        ("g.pt", save_as_torchscript, "TorchScript"),
         ("g.pt", saved_twice(save_torch), "several calls"),
         ("g.pt", saved_twice(save_torch, _use_new_zipfile_serialization=False), "several calls"),
         ("g.npz", saved_twice(np.savez), "several calls"),

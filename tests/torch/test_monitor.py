@@ -291,7 +291,6 @@ def test_the_noise_scale_the_state_and_the_flat_report():
         (lambda m: Monitor(m, scaler=1024), "scaler must be"),
         (lambda m: Monitor(m, samples=8), "samples must be a function"),
         (lambda m: Monitor(m.parameters()), "model must be"),
-        (lambda m: Monitor(torch.jit.script(m)), "model is TorchScript"),
         (lambda m: Monitor(m).step(), "after backward"),
         (lambda m: Monitor(m).step(0), "loss_scale must be"),
         (

@@ -58,20 +58,30 @@ def test_a_model_that_holds_its_monitor_is_collected():
     assert not is_patched()
 
 
-def test_torchscript_copies_and_pickles():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_torchscript():
     model, inputs = mlp(), torch.randn(6, 5)
     expected = model(inputs)
+    with Monitor(model) as monitor:
+        for each in (model, copy.deepcopy(model), nn.Sequential(model)):
+            for scripted in (torch.jit.script(each), torch.jit.trace(each, inputs)):
+                assert torch.equal(scripted(inputs), expected)
+                with pytest.raises(TypeError, match="model is TorchScript"):
+                    Monitor(scripted)
+        assert_report(train_step(model, monitor, inputs), looped(model, inputs), False)
+
+
+def test_copies_and_pickles():
+    model, inputs = mlp(), torch.randn(6, 5)
     with Monitor(model) as monitor, Monitor(model):
         stored, twin = pickle.dumps(model), copy.deepcopy(model)
-        for each in (model, twin, pickle.loads(stored), nn.Sequential(model)):
-            assert torch.equal(torch.jit.script(each)(inputs), expected)
-            assert torch.equal(torch.jit.trace(each, inputs)(inputs), expected)
         twin(inputs).sum().backward()
         assert_report(train_step(model, monitor, inputs), looped(model, inputs), False)
     assert b"gradvar" not in stored
     assert is_unhooked(twin)
     assert not twin._forward_hooks_with_kwargs
     assert not vars(model._forward_hooks)
+    assert copy.deepcopy(monitor).history == monitor.history
 
 
 def test_the_users_own_hooks_are_copied_and_can_be_removed():

@@ -85,7 +85,8 @@ def _made(record: _Record) -> Any:
             return _numpy_array(data, dtype, shape, order == "F")
         case "numpy", "scalar", (dtype, data):
             return _numpy_array(data, dtype, (), False)
-    if record.contents or record.appended or library == "collections":
+    is_empty = function == "defaultdict" or (function == "OrderedDict" and not record.arguments)
+    if record.contents or record.appended or is_empty:
         return plain(record.appended or record.contents)
     return Foreign(record.name)
 

@@ -87,10 +87,9 @@ class ModuleKernels:
         self.epsilon = torch.finfo(self._like.dtype).eps
         self.backend = f"torch:{home.type}"
         self.shards = 1 << max(0, d - _BATCH_BITS)
-        self._require_a_function()
 
     @torch.enable_grad()
-    def _require_a_function(self) -> None:
+    def require_a_function(self) -> None:
         """Of one point alone. A layer's class does not show what its `forward` does."""
         words, half = -(-self.shape.d // 64), _PROBE_POINTS // 2
         points = np.random.default_rng(0).integers(2**64, size=(3 * half, words), dtype=np.uint64)

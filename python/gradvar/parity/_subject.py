@@ -44,7 +44,8 @@ class Subject:
             if is_native and (mlp := as_mlp(net)):
                 net = mlp
             else:
-                self.module = ModuleKernels(net, d, loss, encoding, self.chosen)
+                self.module = kernels = ModuleKernels(net, d, loss, encoding, self.chosen)
+                kernels.require_a_function()
         if self.module:
             self.shape, self.library = self.module.shape, "torch"
             self.chosen = self.home = self.module.device

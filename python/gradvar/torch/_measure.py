@@ -10,15 +10,14 @@ from torch import Tensor
 
 from gradvar import per_sample
 from gradvar._backend import Array, Result, Term, _native, describe
-from gradvar._core import ARRAY, CONV, DENSE, EMBEDDING, Accumulator
+from gradvar._core import ARRAY, Accumulator
 from gradvar.per_sample import PerSampleGradients
 from gradvar.torch._capture import Terms
 from gradvar.torch._compat import tensors
+from gradvar.torch._rounding import is_coarse
 
 # Below this a copy is quicker than a promise of one.
 LEAST_LAZY_ENTRIES = 2**14
-
-_FEATURE_AXES = {DENSE: -1, EMBEDDING: -1, CONV: 1}  # of grad_outputs
 
 Blocks = list[tuple[int, PerSampleGradients]]
 
@@ -99,27 +98,6 @@ def _empty_accumulator(moments: Result, first: int, gradients: PerSampleGradient
     size, half = math.prod(gradients.shape[1:]), math.prod(moments.tensor.shape[1:])
     mean, deviations = (moments.tensor.part(at + first, (size,)) for at in (0, half))
     return Accumulator(gradients._device(), 0, mean, deviations, None)
-
-
-def is_coarse(gradients: PerSampleGradients, arrived: Tensor) -> bool:
-    return gradients._source.tensor.dtype.endswith("16") or arrived.element_size() < 4
-
-
-def is_table(gradients: PerSampleGradients) -> bool:
-    """Whether it is only looked up. On a CPU, PyTorch's sum of its rows stalls in 16 bits."""
-    return all(term.kind == EMBEDDING for term in gradients._terms)
-
-
-def addends_in(gradients: PerSampleGradients) -> int:
-    """The most that one use adds to an entry of their sum."""
-    size = math.prod(gradients.shape[1:])
-
-    def of(term: Term) -> int:
-        shape = term.grad_outputs.shape
-        axis = _FEATURE_AXES.get(term.kind)
-        return math.prod(shape) // (size if axis is None else shape[axis])
-
-    return max(map(of, gradients._terms))
 
 
 def add_norms(blocks: Blocks, factor: float, norms: _native.Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradvar._backend import _native, describe
 from gradvar.per_sample import PerSampleGradients
 from gradvar.torch._capture import PerSample, wide_norm
-from gradvar.torch._measure import is_table
+from gradvar.torch._rounding import has_stalled
 
 # Of a parameter's own size, past the rounding of bfloat16; and of the model's, for a parameter
 # whose gradient is nothing but rounding.
@@ -39,7 +39,7 @@ class Proof:
 
     def add(self, name: str, gradients: PerSample, real: Tensor) -> None:
         blocks = sorted(gradients.blocks(), key=lambda each: each[0])
-        if real.is_cpu and real.element_size() < 4 and is_table(blocks[0][1]):
+        if has_stalled(blocks[0][1], real):
             return
         real, end = real.to_dense().reshape(-1), 0
         gap = size = real.new_zeros((), dtype=torch.float64)

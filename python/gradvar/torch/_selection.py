@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, jit, nn, optim
+from torch import Tensor, nn, optim
 from torch.utils.hooks import RemovableHandle
 
 from gradvar.torch._compat import fsdp, tensors
@@ -32,7 +32,7 @@ class Selection:
         on_unit: Callable[[Any, bool], None],
     ) -> None:
         trainable = _trainable(model)
-        if isinstance(model, jit.ScriptModule):
+        if type(model).__module__.startswith("torch.jit."):  # whose names PyTorch is removing
             raise TypeError(
                 "model is TorchScript, which hides its layers from autograd; measure the module "
                 "that it was made from, which you may script or trace while it is monitored"

@@ -15,10 +15,7 @@ from gradvar.torch._capture import MOST_AXES, NoPerSampleGradient, PerSample, Te
 from gradvar.torch._collectives import all_reduce
 from gradvar.torch._measure import (
     add_norms,
-    addends_in,
     can_wait,
-    is_coarse,
-    is_table,
     kept,
     moments_later,
     moments_of,
@@ -30,8 +27,6 @@ from gradvar.torch._parallel import Layout
 from gradvar.torch._running import Running
 from gradvar.torch._small import Small, is_small
 
-# Rounding to 16 bits averages out over many entries, but not over few. Those gradvar sums itself.
-_FEW_ENTRIES = 4096
 _PASSED_TWICE = (
     "two backward passes went through one call of the model, so each holds only a part of a "
     "sample's gradient; add the losses up, and call backward() once"
@@ -185,18 +180,13 @@ class Statistics:
         else:
             add_norms(blocks, factor, norms)
 
-        is_narrow = is_coarse(first, arrived)
-        is_own = is_narrow and (
-            arrived.numel() <= _FEW_ENTRIES or (arrived.is_cpu and is_table(first))
-        )
-        is_blurred = is_own or (is_narrow and has_moments)
-        dtypes = arrived.dtype, getattr(torch, first._source.tensor.dtype)
-        rounding = _rounding.of_dtypes(
-            [torch.float32] if is_own else dtypes, self._rounding_of_float32
-        )
+        is_own = _rounding.needs_own_sum(first, arrived)
         uses = (len(gradients.parts) + gradients.joined) // len(blocks)
-        self.rounding[name] = _rounding.of_sum(rounding, uses, addends_in(first))
-        if is_blurred and not has_moments:
+        self.rounding[name] = _rounding.of_sum(
+            first, None if is_own else arrived, uses, self._rounding_of_float32
+        )
+        is_blurred = is_own or (has_moments and _rounding.is_coarse(first, arrived))
+        if is_own and not has_moments:
             arrived = gradients.built().sum()
         if scale is not None:
             arrived = arrived.to_dense() * scale

@@ -26,6 +26,8 @@ _COMPILED_AUTOGRAD = (
     "compiled autograd cannot run the hooks that follow the samples; set "
     "torch._dynamo.config.compiled_autograd = False"
 )
+# Passes may begin on several threads, and the first adds the hooks that all need.
+_beginning = threading.RLock()
 
 
 def _is_users_pass() -> bool:
@@ -81,7 +83,7 @@ class Watcher:
         self.step: Step | None = None
         self.proved: set[Any] = set()
         self.pauses, self.is_closed = 0, False
-        self._is_dropped, self._lock = False, threading.RLock()
+        self._is_dropped = False
         self._has_a_rank_dropped: bool | None = None  # None until this pass has asked them
         # It stays through skipped steps, or compiled code would come in two versions.
         self._hooks = ExitStack()
@@ -117,14 +119,15 @@ class Watcher:
             self.close()
 
     def _after_forward(self, arguments: Any, keywords: Any, result: Any) -> None:
-        if self.step and torch.is_grad_enabled() and _is_users_pass() and not hooks.is_tracing():
+        is_live = self.step and torch.is_grad_enabled() and _is_users_pass()
+        if is_live and not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             self.calls.note(self._model, arguments, keywords, result, bool(self.pauses))
 
     def before_backward(self, request: engine.Request, around: ExitStack) -> None:
         if (step := self.step) is None or not _is_users_pass():
             return
         try:
-            with self._lock:  # passes may begin on several threads, and the first adds the hooks
+            with _beginning:
                 self._enter(step, request, around)
         except Exception as error:
             step.fail(as_refusal(error))

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 
@@ -17,11 +16,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
     """Other than onlookers."""
     every = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
     return not all(isinstance(hook, Onlooker) for hook in every)
-
-
-def is_tracing() -> bool:
-    """Under torch.jit.trace, where every size is a tensor."""
-    return torch._C._get_tracing_state() is not None
 
 
 class _Veil:
