@@ -80,3 +80,11 @@ def test_what_is_refused(other, message):
     grads = [1, 2, 3]
     with pytest.raises(ValueError, match=message):
         gradvar.alignment(grads, other or grads)
+
+
+def test_the_error_of_alike_samples_is_at_least_their_rounding():
+    generator = np.random.default_rng(0)
+    mean = generator.normal(size=500)
+    one, two = (mean + 1e-5 * generator.normal(size=(2, 16, 500))).astype(np.float32)
+    found = gradvar.alignment(one, two)
+    assert abs(found - 1) < 2 * found.stderr < 1e-5

@@ -180,3 +180,9 @@ def test_a_signal_below_a_modules_rounding_has_an_error_bar():
     wide = gradvar.parity_signal(9, range(8), model.double(), loss="square")
     assert wide.stderr == 0
     assert 100 * wide < narrow < narrow.stderr < 1e-11
+
+
+def test_a_sampled_variance_in_which_no_point_has_a_part():
+    model = Model(lambda s, x: s.a(x) * x.prod(1, keepdim=True), a=nn.Linear(20, 1))
+    found = gradvar.parity_variance(20, model, method="sampled", samples=256)
+    assert (found, found.relative_error) == (0, np.inf)

@@ -138,7 +138,6 @@ class PerSampleGradients:
 
     def _with_copies(self, is_wanted: Callable[[Tensor], bool]) -> "PerSampleGradients":
         """Of some of its factors."""
-
         terms: list[Term] = []
         for term in self._terms:
             pair: list[Any] = [term.inputs, term.grad_outputs]

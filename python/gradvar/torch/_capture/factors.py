@@ -49,17 +49,16 @@ class Use(NamedTuple):
 
 
 def by_sample(
-    index: SampleIndex, samples: int, tensors: Sequence[Tensor], kept: Shape, positions: bool = True
+    index: SampleIndex, samples: int, tensors: Sequence[Tensor], kept: Shape
 ) -> tuple[Rows, list[Tensor], list[Tensor]]:
     """The tensors with the axes (rows, *positions, *kept), as views where the index allows it.
 
     The first is a gradient. The index may not vary on `kept`, and the tensors must agree on the
-    other axes. Without `positions`, axis 0 is the only other one. Last come any flags.
+    other axes. Last come any flags.
     """
     shape = tensors[0].shape
     summed = [axis for axis in range(len(shape)) if axis not in kept]
-    pattern = index.pattern(samples)
-    if pattern and (positions or shape[0] == samples):
+    if pattern := index.pattern(samples):
         axis, inner = pattern
         if shape[axis] > samples:
             tensors = [torch.unflatten(t, axis, (-1, samples, inner)) for t in tensors]
@@ -69,7 +68,7 @@ def by_sample(
             summed = [axis, *(a for a in summed if a != axis)]
         return Rows(samples), _permuted(tensors, [*summed, *kept]), []
 
-    indexed = list(index.axes) if positions else [0]
+    indexed = list(index.axes)
     order = [*indexed, *(axis for axis in summed if axis not in indexed), *kept]
     count = math.prod(shape[axis] for axis in indexed)
     tensors = [t.reshape(count, *t.shape[len(indexed) :]) for t in _permuted(tensors, order)]

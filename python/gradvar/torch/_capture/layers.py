@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from gradvar._backend import Term, _native, describe
-from gradvar._core import BIAS, CONV, DENSE, EMBEDDING, SCALE
+from gradvar._core import BIAS, CONV, DENSE, SCALE
 from gradvar.torch._capture import factors
 from gradvar.torch._capture.node import Edge, Node
 from gradvar.torch._capture.parts import MOST_AXES, PerSample, Terms, is_significant, on_device
@@ -67,20 +67,19 @@ def broadcast(edge: Edge, inputs: Callable[[Node], Any] | None = None) -> Layer:
 
 def factors_of(layer: Layer, use: factors.Use) -> PerSample | None:
     """In a form that can go on through a function of weights."""
-    inputs, index = layer.conformed(layer.read(use.edge.node), use.gradient), use.sample_index
+    edge, index = use.edge, use.sample_index
+    if layer.kind == CONV:
+        found = descriptor(layer, use.gradient.shape, index, use.samples, is_flipped=False)
+        return found.per_sample(edge.node, use.gradient, edge.input_shape) if found else None
+    inputs = layer.conformed(layer.read(edge.node), use.gradient)
     if layer.kind in (BIAS, SCALE):
         return use.summed(inputs, layer.kept)
     assert inputs is not None
     if layer.kind == DENSE:
         height, width = use.gradient.shape
         return use.viewed((height, 1, width)).summed(inputs.unsqueeze(-1), (1, 2))
-    if layer.kind == EMBEDDING:
-        table = layer.settings["num_embeddings"], layer.settings["padding_idx"]
-        return factors.looked_up(index, use.samples, use.gradient, inputs, *table)
-    convolution = descriptor(layer, use.gradient.shape, index, use.samples, is_flipped=False)
-    if convolution is None:
-        return None
-    return convolution.per_sample(use.edge.node, use.gradient, use.edge.input_shape)
+    table = layer.settings["num_embeddings"], layer.settings["padding_idx"]
+    return factors.looked_up(index, use.samples, use.gradient, inputs, *table)
 
 
 class Descriptor:

@@ -105,30 +105,33 @@ def twin(module: nn.Module) -> nn.Module:
     return other
 
 
+def _modules_in(model: nn.Module) -> list[Any]:
+    """Those of modules(), in another order and several times as quickly."""
+    modules: list[Any] = [model]
+    seen = {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
 def parameter_ids(model: nn.Module) -> list[Any]:
     """It changes if named_parameters() does, and is several times as quick."""
-    modules: list[Any] = [model]
     found: list[Any] = []
-    seen = set()
-    for module in modules:
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            found += module._parameters
-            found += map(id, module._parameters.values())
-            found += module._modules
-            modules += module._modules.values()
+    for module in _modules_in(model):
+        found += module._parameters
+        found += map(id, module._parameters.values())
+        found += module._modules
     return found
 
 
 def storages_of(model: nn.Module) -> list[torch.UntypedStorage]:
     """Those of its parameters, its buffers, and the tensors that are plain attributes."""
-    modules: list[Any] = [model]
-    found, seen = list[Any](), set[int]()
-    for module in modules:  # several times as quick as modules()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            found += *module._parameters.values(), *module._buffers.values(), *vars(module).values()
-            modules += module._modules.values()
+    found: list[Any] = []
+    for module in _modules_in(model):
+        found += *module._parameters.values(), *module._buffers.values(), *vars(module).values()
     return storages_in(found)
 
 
