@@ -113,21 +113,26 @@ GRADVAR_INLINE V interleave(V a, V b, LaneList<Lane...>) {
   return __builtin_shufflevector(a, b, (Start + Lane / 2 + Lane % 2 * sizeof...(Lane))...);
 }
 
-// Transposes one square of as many rows as a vector has lanes.
+// One square, of as many rows as a vector has lanes.
+template <class V, int Side>
+GRADVAR_INLINE void transpose(V (&rows)[Side]) {
+  constexpr int kHalf = Side / 2;
+  GRADVAR_UNROLL for (int round = 0; round < __builtin_ctz(Side); ++round) {
+    V next[Side];
+    GRADVAR_UNROLL for (int r = 0; r < kHalf; ++r) {
+      next[2 * r] = interleave<0>(rows[r], rows[r + kHalf], AllLanes<Side>{});
+      next[2 * r + 1] = interleave<kHalf>(rows[r], rows[r + kHalf], AllLanes<Side>{});
+    }
+    GRADVAR_UNROLL for (int r = 0; r < Side; ++r) rows[r] = next[r];
+  }
+}
+
 template <class T>
 GRADVAR_INLINE void transpose_square(const T* from, i64 from_stride, T* to, i64 to_stride) {
-  constexpr int kSide = kLanes<T>, kHalf = kSide / 2;
-  Vector<T> rows[kSide];
-  GRADVAR_UNROLL for (int r = 0; r < kSide; ++r) rows[r] = load(from + r * from_stride);
-  GRADVAR_UNROLL for (int round = 0; round < __builtin_ctz(kSide); ++round) {
-    Vector<T> next[kSide];
-    GRADVAR_UNROLL for (int r = 0; r < kHalf; ++r) {
-      next[2 * r] = interleave<0>(rows[r], rows[r + kHalf], AllLanes<kSide>{});
-      next[2 * r + 1] = interleave<kHalf>(rows[r], rows[r + kHalf], AllLanes<kSide>{});
-    }
-    GRADVAR_UNROLL for (int r = 0; r < kSide; ++r) rows[r] = next[r];
-  }
-  GRADVAR_UNROLL for (int r = 0; r < kSide; ++r) store(to + r * to_stride, rows[r]);
+  Vector<T> rows[kLanes<T>];
+  GRADVAR_UNROLL for (int r = 0; r < kLanes<T>; ++r) rows[r] = load(from + r * from_stride);
+  transpose(rows);
+  GRADVAR_UNROLL for (int r = 0; r < kLanes<T>; ++r) store(to + r * to_stride, rows[r]);
 }
 
 struct Range {

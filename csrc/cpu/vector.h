@@ -126,6 +126,35 @@ GRADVAR_INLINE void accumulate(double* to, Vector<float> value) {
 
 GRADVAR_INLINE Vector<short> maximum(Vector<short> a, Vector<short> b) { return a > b ? a : b; }
 
+// One level of a Walsh-Hadamard transform, across whole vectors.
+template <class V, int Count>
+GRADVAR_INLINE void butterflies(V (&values)[Count], int distance) {
+  GRADVAR_UNROLL for (int i = 0; i < Count; ++i) {
+    if (i & distance) continue;
+    const V low = values[i], high = values[i + distance];
+    values[i] = low + high;
+    values[i + distance] = low - high;
+  }
+}
+
+// Lane i is negated if bit i is set.
+template <class V>
+GRADVAR_INLINE V negated_where(u64 bits, V value) {
+  constexpr int kBits = 8 * sizeof value[0], kCount = sizeof value / sizeof value[0];
+#if defined(__AVX512F__)
+  if constexpr (kBits == 32) return _mm512_mask_xor_ps(value, bits, value, splat(-0.f));
+  if constexpr (kBits == 64) return _mm512_mask_xor_pd(value, bits, value, splat(-0.));
+#endif
+  using Words = Vector<unsigned>;
+  Words own{}, sign{};  // of each lane's last word
+  GRADVAR_UNROLL for (int lane = 0; lane < kCount; ++lane) {
+    own[(lane + 1) * (kBits / 32) - 1] = 1u << lane;
+    sign[(lane + 1) * (kBits / 32) - 1] = 1u << 31;
+  }
+  const auto is_set = (own & static_cast<unsigned>(bits)) == own;
+  return bit_cast<V>(bit_cast<Words>(value) ^ (bit_cast<Words>(is_set) & sign));
+}
+
 // Bit i says whether a[i] < b[i]; never where either is NaN.
 GRADVAR_INLINE u64 less_bits(Vector<float> a, Vector<float> b) {
 #if defined(__AVX512F__)

@@ -164,6 +164,29 @@ GRADVAR_API gradvar_status gradvar_gram(const gradvar_term* terms, const int32_t
                                         int32_t parameters, int32_t dtype, double* gram,
                                         const gradvar_context* context);
 
+/* ---- Sketches -------------------------------------------------------------------------------- */
+
+#define GRADVAR_MAX_SKETCH (1 << 24)
+
+/* A parameter, as far as its sketch depends on it. All of this is host memory. */
+typedef struct gradvar_leaf {
+  size_t size;
+  const char* name; /* each parameter needs its own. Python's is the JSON of its path: ["fc.bias"] */
+  int32_t ndim;
+  const int64_t* shape;
+  int64_t offset; /* where its terms cover only some of its entries, the first of those; or 0 */
+} gradvar_leaf;
+
+/* A random linear map of each sample's whole gradient to `size` numbers, whose inner products
+ * estimate those of the gradients without bias. It stores them in row n of `sketches`, or adds them
+ * there if `accumulate` is not 0, so a model can be sketched a layer at a time. Terms are as in
+ * gradvar_dot, with a leaf for each parameter. The map depends on size, seed and the leaves' names
+ * and shapes alone, in every release. */
+GRADVAR_API gradvar_status gradvar_sketch(const gradvar_term* terms, const int32_t* term_counts,
+                                          const gradvar_leaf* leaves, int32_t parameters,
+                                          int64_t size, uint64_t seed, int32_t accumulate,
+                                          float* sketches, const gradvar_context* context);
+
 /* ---- Moments and signal-to-noise ratio ------------------------------------------------------- */
 
 /* How many doubles gradvar_moments.groups needs. */

@@ -8,6 +8,7 @@
 #include "ops/inner/cuda.cuh"
 #include "ops/parity/cuda.cuh"
 #include "ops/per_sample/cuda.cuh"
+#include "ops/sketch/cuda.cuh"
 #include "ops/targets/cuda.cuh"
 #include "primitives/product/cuda.cuh"
 #include "primitives/reduce/cuda.cuh"

@@ -21,16 +21,6 @@ GRADVAR_INLINE void prefetch(const void* address, int bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(address) + bytes_ahead));
 }
 
-template <class V, int Count>
-GRADVAR_INLINE void across_vectors(V (&values)[Count], int distance) {
-  GRADVAR_UNROLL for (int i = 0; i < Count; ++i) {
-    if (i & distance) continue;
-    const V low = values[i], high = values[i + distance];
-    values[i] = low + high;
-    values[i + distance] = low - high;
-  }
-}
-
 // Multiplying by a sign is exact, so a level costs one shuffle and one fused multiply-add.
 template <class T, int Level = 0, int... Lane>
 GRADVAR_INLINE void across_lanes(Vector<T> (&values)[kHeld], unsigned levels,
@@ -59,7 +49,7 @@ GRADVAR_INLINE void sweep_runs(const T* from, T* to, i64 count, unsigned levels,
     }
     across_lanes<T>(values, levels, AllLanes<kLanes<T>>{});
     GRADVAR_UNROLL for (int level = 0; level < kHeldLevels; ++level) {
-      if (levels >> (kLaneLevels<T> + level) & 1) across_vectors(values, 1 << level);
+      if (levels >> (kLaneLevels<T> + level) & 1) butterflies(values, 1 << level);
     }
     if (scale != 1) {
       GRADVAR_UNROLL for (Vector<T>& value : values) value *= scale;
@@ -101,7 +91,7 @@ GRADVAR_INLINE void butterfly(const T* from, T* to, i64 pitch, T scale) {
     from += pitch;
     asm("" : "+r"(from));  // or the compiler keeps a pointer per row, and runs out of registers
   }
-  GRADVAR_UNROLL for (int level = 0; level < Levels; ++level) across_vectors(values, 1 << level);
+  GRADVAR_UNROLL for (int level = 0; level < Levels; ++level) butterflies(values, 1 << level);
   if (scale != 1) {
     GRADVAR_UNROLL for (V& value : values) value *= scale;
   }

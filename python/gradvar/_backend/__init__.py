@@ -2,6 +2,7 @@
 
 from gradvar._backend import _native
 from gradvar._backend._native import Tensor, Term
+from gradvar._backend.algebra import Algebra
 from gradvar._backend.arrays import (
     FLOATS,
     Array,
@@ -20,6 +21,7 @@ from gradvar._backend.runtimes import working_runtime
 __all__ = [
     "CPU",
     "FLOATS",
+    "Algebra",
     "Array",
     "Cpu",
     "Device",

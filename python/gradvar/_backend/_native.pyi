@@ -133,6 +133,15 @@ def dot(
 def gram(
     device: Device, parameters: _Model, others: _Model, dtype: str, out: Tensor, /
 ) -> None: ...
+def sketch(
+    device: Device,
+    parameters: _Model,
+    leaves: Sequence[tuple[str, Sequence[int], int]],
+    seed: int,
+    accumulate: bool,
+    out: Tensor,
+    /,
+) -> None: ...
 def target_variance(
     device: Device, parameters: _Model, slopes: Tensor, dtype: str, out: Tensor, /
 ) -> None: ...

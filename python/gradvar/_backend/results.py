@@ -83,13 +83,13 @@ class Result:
             on_host = isinstance(source, np.ndarray)
             array = source if on_host else jax.numpy.array(source, copy=True).block_until_ready()
             # In its 32-bit mode JAX warns of float64, so that is kept only where values need it.
-            if narrow and _fits_float32(array):
+            if narrow and fits_float32(array):
                 array = array.astype("float32")
             if on_host:
                 array = jax.device_put(array, jax.devices("cpu")[0])
             return array.view(jax.numpy.bfloat16) if self.tensor.dtype == "bfloat16" else array
 
 
-def _fits_float32(array: Any) -> bool:
+def fits_float32(array: Any) -> bool:
     size, limits = abs(array), np.finfo(np.float32)
     return not ((size > limits.max) | ((size > 0) & (size < limits.smallest_normal))).any()

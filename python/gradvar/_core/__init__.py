@@ -16,6 +16,7 @@ from gradvar._core.gradients import (
 )
 from gradvar._core.plotting import empty_figure, new_figure, save_figure
 from gradvar._core.progress import Progress, part_of, progress_bar
+from gradvar._core.sketches import MOST_SKETCHED, names_in_sketch
 from gradvar._core.snr import SignalToNoise, checked_level, snr_from_totals, student_quantile
 from gradvar._core.trees import Layout, Tree, layout_of
 
@@ -25,6 +26,7 @@ __all__ = [
     "CONV",
     "DENSE",
     "EMBEDDING",
+    "MOST_SKETCHED",
     "SCALE",
     "Accumulator",
     "DetailedFloat",
@@ -38,6 +40,7 @@ __all__ = [
     "empty_figure",
     "from_array",
     "layout_of",
+    "names_in_sketch",
     "new_figure",
     "one_of",
     "part_of",
