@@ -71,7 +71,17 @@ def stacked(names, rows):
     return {name: torch.stack([each.to_dense() for each in column]) for name, column in columns}
 
 
+def assert_sketches(found, expected, tolerance=1e-4):
+    wanted = gradvar.sketch(expected, found.shape[1])
+    assert (found.shape, found.dtype, found.requires_grad) == (wanted.shape, torch.float32, False)
+    norms = gradvar.squared_norms(expected).sqrt()
+    tolerance += 1e-6  # sketches are float32, whatever the model is
+    assert ((found - wanted).norm(dim=1) <= tolerance * (norms + 1e-2 * norms.max())).all()
+
+
 def assert_report(report, expected, variance, tolerance=1e-4):
+    if report.sketches is not None:
+        assert_sketches(report.sketches, expected, 3 * tolerance)
     assert list(report.parameters) == list(expected)
     norms = sum(g.reshape(len(g), -1).square().sum(dim=1) for g in expected.values())
     torch.testing.assert_close(report.squared_norms, norms, rtol=tolerance, atol=0)
@@ -178,7 +188,7 @@ def check_model(model, inputs, losses=squared_error, axis=0, slow=(), tolerance=
 
     for variance, fused in MODES:
         with gradvar.torch.Monitor(
-            model, variance=variance, fused=fused, batch_axis=axis
+            model, variance=variance, fused=fused, batch_axis=axis, sketch=variance * 24 or None
         ) as monitor:
             for step in range(2 - fused):  # the second step reuses what the first found out
                 model.zero_grad()
@@ -207,7 +217,8 @@ def check_calls(model, batches, losses=squared_error, slow=(), tolerance=1e-4, *
     """One monitor over several batches, each a tuple of arguments. `slow=None` allows any route."""
     truths = [by_loss(model, batch, losses) for batch in batches]
     for variance, fused in MODES:
-        with gradvar.torch.Monitor(model, variance=variance, fused=fused, **options) as monitor:
+        modes = {"variance": variance, "fused": fused, "sketch": None if variance else 24}
+        with gradvar.torch.Monitor(model, **modes, **options) as monitor:
             for batch, expected in zip(batches, truths, strict=True):
                 with as_if_large(not fused):
                     losses(model(*batch)).mean().backward()
@@ -222,7 +233,7 @@ def check_calls(model, batches, losses=squared_error, slow=(), tolerance=1e-4, *
 def check_samples(model, losses, *arguments, words="rows", loss=None, **options):
     """`losses` gives each sample's own. `loss` is their mean as users write it."""
     expected = by_own_losses(model, losses, *arguments)
-    with gradvar.torch.Monitor(model, variance=True, **options) as monitor:
+    with gradvar.torch.Monitor(model, variance=True, sketch=24, **options) as monitor:
         for _ in range(2):  # the second step has a plan
             (loss or losses)(model, *arguments).mean().backward()
             assert_report(monitor.step(), expected, True)
@@ -234,7 +245,8 @@ def assert_gradients(gradients, expected, tolerance):
     size = max(g.abs().max().item() for g in expected.values())
     formed = {name: g.materialize().double() for name, g in gradients.items()}
     torch.testing.assert_close(formed, expected, rtol=0, atol=tolerance * size)
-    # The factors of real layers, in all their layouts, also serve inner products.
+    # The factors of real layers, in all their layouts, also serve sketches and inner products.
+    assert_sketches(gradvar.sketch(gradients, 24), formed)
     rows = torch.cat([each.reshape(len(each), -1) for each in formed.values()], dim=1)
     exact, backwards = rows @ rows.T, list(range(len(rows)))[::-1]
     for found, wanted in [

@@ -171,7 +171,8 @@ GRADVAR_API gradvar_status gradvar_gram(const gradvar_term* terms, const int32_t
 /* A parameter, as far as its sketch depends on it. All of this is host memory. */
 typedef struct gradvar_leaf {
   size_t size;
-  const char* name; /* each parameter needs its own. Python's is the JSON of its path: ["fc.bias"] */
+  const char*
+      name; /* each parameter needs its own. Python's is the JSON of its path: ["fc.bias"] */
   int32_t ndim;
   const int64_t* shape;
   int64_t offset; /* where its terms cover only some of its entries, the first of those; or 0 */

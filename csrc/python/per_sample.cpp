@@ -339,21 +339,21 @@ void bind_inner_products(py::module_& module) {
   });
 
   using Leaf = std::tuple<std::string, std::vector<int64_t>, int64_t>;
-  module.def("sketch", [](const py::object& device, const py::sequence& parameters,
-                          const std::vector<Leaf>& given, uint64_t seed, bool accumulate,
-                          const Tensor& out) {
-    const Model model(parameters);
-    std::vector<gradvar_leaf> leaves;
-    for (const auto& [name, shape, offset] : given) {
-      leaves.push_back({sizeof(gradvar_leaf), name.c_str(), static_cast<int32_t>(shape.size()),
-                        shape.data(), offset});
-    }
-    invoke(device, py::none(), [&](const gradvar_context* context) {
-      return gradvar_sketch(model.views.data(), model.counts.data(), leaves.data(),
-                            model.parameters(), out.shape.at(1), seed, accumulate, out.as<float>(),
-                            context);
-    });
-  });
+  module.def("sketch",
+             [](const py::object& device, const py::sequence& parameters,
+                const std::vector<Leaf>& given, uint64_t seed, bool accumulate, const Tensor& out) {
+               const Model model(parameters);
+               std::vector<gradvar_leaf> leaves;
+               for (const auto& [name, shape, offset] : given) {
+                 leaves.push_back({sizeof(gradvar_leaf), name.c_str(),
+                                   static_cast<int32_t>(shape.size()), shape.data(), offset});
+               }
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_sketch(model.views.data(), model.counts.data(), leaves.data(),
+                                       model.parameters(), out.shape.at(1), seed, accumulate,
+                                       out.as<float>(), context);
+               });
+             });
 
   module.def("target_variance", [](const py::object& device, const py::sequence& parameters,
                                    const Tensor& slopes, const std::string& dtype,

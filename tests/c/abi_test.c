@@ -406,6 +406,38 @@ static void check_targets(int64_t count) {
   free(slopes.data);
 }
 
+/* Those of two terms, and those of their formed gradients, negated and given in two parts, cancel.
+ */
+static void check_sketches(const gradvar_term* terms, float* formed, int64_t samples, int64_t rows,
+                           int64_t columns) {
+  enum { kSize = 21, kCut = 1001 };
+  const int64_t shape[] = {rows, columns}, entries = rows * columns;
+  const int32_t tied = 2, each[] = {1, 1};
+  gradvar_leaf leaves[] = {{sizeof *leaves, "w", 2, shape, 0},
+                           {sizeof *leaves, "w", 2, shape, kCut}};
+  gradvar_term parts[2];
+  for (int i = 0; i < 2; ++i) {
+    const int64_t count = i ? entries - kCut : kCut;
+    parts[i] = (gradvar_term){
+        .size = sizeof *parts,
+        .grad_outputs = {formed + i * kCut, GRADVAR_FLOAT32, 2, {samples, count}, {4 * entries, 4}},
+        .factor = -1};
+  }
+  float* sketches = malloc(samples * kSize * sizeof *sketches);
+  double before = 0, after = 0;
+  RUN(gradvar_sketch(terms, &tied, leaves, 1, kSize, 7, 0, sketches, &context));
+  for (int i = 0; i < samples * kSize; ++i) before += fabs(sketches[i]);
+  RUN(gradvar_sketch(parts, each, leaves, 2, kSize, 7, 1, sketches, &context));
+  for (int i = 0; i < samples * kSize; ++i) after += fabs(sketches[i]);
+  EXPECT(after < 1e-5 * before);
+
+  REFUSED(gradvar_sketch(terms, &tied, leaves, 1, 0, 7, 0, sketches, &context), "size is 0");
+  REFUSED(gradvar_sketch(terms, &tied, leaves + 1, 1, kSize, 7, 0, sketches, &context), "offset");
+  leaves[0].name = NULL;
+  REFUSED(gradvar_sketch(terms, &tied, leaves, 1, kSize, 7, 0, sketches, &context), "name is NULL");
+  free(sketches);
+}
+
 /* A tied parameter and a bias, against their formed gradients. */
 static void check_inner_products(int64_t length, int is_scaled) {
   enum { kSamples = 3, kRows = 70, kColumns = 60, kSize = kRows * kColumns };
@@ -450,6 +482,7 @@ static void check_inner_products(int64_t length, int is_scaled) {
     NEAR(crossed[pair], product);
   }
 
+  check_sketches(terms, formed, kSamples, kRows, kColumns);
   REFUSED(gradvar_dot(terms, counts, 2, NULL, GRADVAR_FLOAT32, dots, &context),
           "directions is NULL");
   REFUSED(gradvar_gram(terms, counts, NULL, NULL, 2, 0, own, &context), "dtype");

@@ -6,6 +6,7 @@ import pytest
 import gradvar
 from gradvar import per_sample
 from gradvar.reference import fwht as reference
+from gradvar.reference import sketch as sketches
 
 VALUES = np.random.default_rng(0).integers(-8, 9, (40, 3, 64)) / 4  # exact in every dtype
 
@@ -15,6 +16,7 @@ CALLS = {
     "variance": (lambda x: gradvar.moments(x).variance, lambda x: x.var(axis=0, ddof=1)),
     "materialize": (lambda x: per_sample.dense(x, x).materialize(), lambda x: x.mT @ x),
     "sum": (lambda x: per_sample.dense(x, x).sum(), lambda x: (x.mT @ x).sum(axis=0)),
+    "sketch": (lambda x: gradvar.sketch(x, 4), lambda x: sketches.sketch(x, "[]", 4)),
     "fwht": (gradvar.fwht, reference.fwht),
     "layer norms": (
         lambda x: per_sample.dense(x, x).squared_norms(),

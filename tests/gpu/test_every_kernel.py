@@ -107,6 +107,8 @@ def inner_products(backend, dtype):
         gradvar.gram([tied, given(3, 7)]),
         gradvar.dot(tied, given(99, 70)),
         gradvar.clipped_sum(tied[[2, 0]], 1),
+        gradvar.sketch([tied, given(3, 7)], 37),
+        gradvar.sketch([per_sample.dense(given(1, 19, 70), given(1, 19, 99)), given(1, 9000)], 37),
     ]
 
 

@@ -82,3 +82,12 @@ def test_a_monitored_step_waits_for_the_gpu_once(backend, variance):
     torch.testing.assert_close(
         report.squared_norms.cpu(), gradvar.squared_norms(expected), rtol=1e-4, atol=0
     )
+
+
+@pytest.mark.parametrize("kind", [Torch, Cupy, Jax])
+@pytest.mark.parametrize("rows", [VALUES[:, 0], VALUES[:, 0].T], ids=["wide", "tall"])
+def test_influence_stays_in_its_library(backend, kind, rows):
+    library = kind()
+    for query in (None, rows[:2]):
+        found = library.get(gradvar.influence(library.put(rows), query))
+        np.testing.assert_allclose(found, gradvar.influence(rows, query), rtol=1e-5, atol=1e-6)

@@ -81,5 +81,7 @@ def check(loss, params, *batch, dtype="float64", tolerance=1e-11):
             assert_close(
                 got.materialize() if each.size else np.empty(got.shape), each, tolerance, largest
             )
+        numbered = (dict(enumerate(each)) for each in (jax.tree.leaves(kept), gradients))
+        assert_close(*(gradvar.sketch(each, 24) for each in numbered), tolerance + 1e-5)
         assert_close(gradvar.snr(kept).noise, float(results[0][2].noise), tolerance)
         return results[1]

@@ -30,6 +30,10 @@ def check(convert, kind):
         (gradvar.weighted_sum([built], convert(np.ones(6)))[0], expected.sum(0)),
         (gradvar.clipped_sum([built], 1e9)[0], expected.sum(0)),
         (built[convert(np.arange(6.0)) > 3].materialize(), expected[4:]),
+        (gradvar.sketch(built, 4), gradvar.sketch(expected, 4)),
+        (gradvar.influence(x[:, 0]), gradvar.influence(VALUES[:, 0])),
+        (gradvar.influence(x[:2, 0], VALUES[0]), gradvar.influence(VALUES[:2, 0], VALUES[0])),
+        (gradvar.influence(x[:, 0], x[0]), gradvar.influence(VALUES[:, 0], VALUES[0])),
         (moments.mean["x"], VALUES.mean(axis=0)),
         (moments.variance["w"][0], expected.var(axis=0, ddof=1)),
     ]:
@@ -48,6 +52,11 @@ def test_jax(dtype):
     jax = pytest.importorskip("jax")
     with jax.default_device(jax.devices("cpu")[0]):
         check(lambda a: jax.numpy.asarray(a, dtype), jax.Array)
+
+
+def test_a_query_may_be_of_another_library_than_its_store():
+    query = pytest.importorskip("torch").tensor(VALUES[0], requires_grad=True).bfloat16()
+    assert (gradvar.influence(VALUES[1], query) == gradvar.influence(VALUES[1], VALUES[0])).all()
 
 
 @pytest.mark.filterwarnings("error")

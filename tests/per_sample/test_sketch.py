@@ -13,9 +13,9 @@ from test_per_sample import conv_case, counts
 
 import gradvar
 from arrays import factors, seeds, wide
-from backends import CPUS, only
+from backends import CPUS, GPUS, only
 from gradvar import per_sample
-from gradvar._backend import _native
+from gradvar._backend import _native, describe
 from gradvar._core import from_array
 from gradvar.reference import per_sample as formed
 from gradvar.reference import sketch as reference
@@ -125,7 +125,9 @@ def test_factors_that_split_the_leaf_another_way(backend):
 
 def test_a_table_that_could_never_be_formed(backend):
     rows, x = 2**31 - 1, normal(2, 1, 64)
-    table = per_sample.embedding(backend.put(np.array([[rows - 1], [2**30 - 1]])), backend.put(x), rows)
+    table = per_sample.embedding(
+        backend.put(np.array([[rows - 1], [2**30 - 1]])), backend.put(x), rows
+    )
     both = wide(gradvar.sketch(table))
     error = (both @ both.T - np.diag(lengths(wide(x)) ** 2)) / np.outer(*[lengths(wide(x))] * 2)
     assert np.abs(error).max() < 4 / 64
@@ -182,7 +184,12 @@ HARD = {
     "Hadamard": gradvar.fwht(np.eye(64))[None].repeat(2, 0),
     "rank one": formed.dense(normal(2, 100), normal(2, 70)),
     "equal leaves": dict.fromkeys(range(6), normal(2, 9, 9)),
-    "keys that print alike": {1: one_hot(3), "1": one_hot(3), "a.b": one_hot(3), "a": {"b": one_hot(3)}},
+    "keys that print alike": {
+        1: one_hot(3),
+        "1": one_hot(3),
+        "a.b": one_hot(3),
+        "a": {"b": one_hot(3)},
+    },
     "numbers": dict.fromkeys("abc", np.array([1.0, -2.0])),
 }
 
@@ -232,3 +239,18 @@ def test_wrappers_do_not_change_a_name(name):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         gradvar.sketch(**{"grads": np.ones((2, 3))} | options)
+
+
+@only(["emulator", *GPUS])
+def test_a_gpu_marks_what_it_cannot_refuse(backend):
+    def unchecked(indices):
+        return describe(backend.put(np.array(indices)), "indices")
+
+    x = backend.put(normal(3, 1, 70))
+    table = per_sample.embedding(unchecked([[1], [99], [-1]]), x, 99)
+    assert np.isnan(gradvar.sketch(table, 9)).all(1).tolist() == [False, True, True]
+    ids = {"sample_ids": unchecked([1, 2, 1]), "num_samples": 2}
+    assert np.isnan(gradvar.sketch(per_sample.dense(x, x, **ids), 9)).all(1).tolist() == [
+        True,
+        False,
+    ]

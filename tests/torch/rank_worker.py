@@ -13,7 +13,7 @@ from torch import nn
 import gradvar
 import ranks
 from gradvar.torch import _ranks
-from torch_checks import Model, looped, mlp, squared_error
+from torch_checks import Model, assert_sketches, looped, mlp, squared_error
 
 rank = ranks.fork(2)
 dist.init_process_group("gloo")
@@ -62,6 +62,15 @@ with gradvar.torch.Monitor(model, scaler=scaler) as monitor:
     scaler.scale(model(torch.tensor([1.0, 3, 5, 7, 9])[: 5 * rank, None]).mean()).backward()
     results["one rank is empty"] = summary(monitor)
 
+# Ranks of unequal sizes each take a factor of their own.
+for sizes in ([0, 3], [2, 3]):
+    with gradvar.torch.Monitor(model, sketch=4) as monitor:
+        (model(inputs[: sizes[rank]]).sum() / 5).backward()
+        report = monitor.step()
+        assert report.sketches.shape == (sizes[rank], 4)
+        gradients = {"weight": report.squared_norms.sqrt()[:, None, None]}
+        torch.testing.assert_close(report.sketches, gradvar.sketch(gradients, 4))
+
 
 def trained(is_monitored, **options):
     """The weights after some steps, whose reports are checked against both ranks' samples."""
@@ -71,7 +80,7 @@ def trained(is_monitored, **options):
         net.unused = nn.Linear(2, 2)
     wrapped = nn.parallel.DistributedDataParallel(net, **options)
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    monitor = gradvar.torch.Monitor(wrapped) if is_monitored else None
+    monitor = gradvar.torch.Monitor(wrapped, sketch=24) if is_monitored else None
     for step in range(4):
         batches = torch.randn(2, 2, 3, 5)  # ranks, micro-batches, samples
         optimizer.zero_grad(set_to_none=step % 2 == 0)
@@ -82,7 +91,9 @@ def trained(is_monitored, **options):
             squared_error(wrapped(batches[rank, 0])).mean().backward()
         squared_error(wrapped(batches[rank, 1])).mean().backward()
         if monitor:
-            snr, expected = monitor.step().snr, gradvar.snr(looped(net, batches.flatten(0, 2)))
+            report, expected = monitor.step(), gradvar.snr(looped(net, batches.flatten(0, 2)))
+            snr = report.snr
+            assert_sketches(report.sketches, looped(net, batches[rank].flatten(0, 1)))
             assert (snr.count, snr.noise, snr.plugin) == pytest.approx(
                 (12, expected.noise, expected.plugin), rel=1e-4
             )

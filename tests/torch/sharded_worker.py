@@ -28,6 +28,7 @@ from torch_checks import (
     as_if_large,
     assert_batches,
     assert_report,
+    assert_sketches,
     looped,
     mlp,
     perturbed,
@@ -95,7 +96,9 @@ def check(report, model, expected, own, variance, tolerance):
 def trained(whole, shard, monitoring, before_pass, tolerance):
     """The shards of the weights after some steps, whose reports are checked."""
     whole, model = copy.deepcopy(whole), copy.deepcopy(whole)
-    monitor = monitoring and Monitor(model, every=2, **monitoring)  # before it is sharded
+    monitor = monitoring and Monitor(
+        model, every=2, sketch=24, **monitoring
+    )  # before it is sharded
     shard(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     torch.manual_seed(1)
@@ -114,7 +117,9 @@ def trained(whole, shard, monitoring, before_pass, tolerance):
         if report:
             assert set(monitor.routes.values()) <= {"factors", "fused"}
             whole.load_state_dict({n: t.full_tensor() for n, t in model.state_dict().items()})
-            check(report, model, looped(whole, tokens), own, monitoring["variance"], tolerance)
+            expected = looped(whole, tokens)
+            check(report, model, expected, own, monitoring["variance"], tolerance)
+            assert_sketches(report.sketches, {n: g[own] for n, g in expected.items()}, tolerance)
         optimizer.step()
     return [parameter.to_local() for parameter in model.parameters()]
 
@@ -204,7 +209,7 @@ def case_an_optimizer_and_whole_batches():
         whole, model, sizes = language_model(), language_model(), [3, 1, 2, 4]
         called, optimizer = spread(model), torch.optim.Adam(model.parameters(), eps=1e-3)
         by_samples = Monitor(model, optimizer=optimizer, variance=spread is sharded)
-        by_batches = Monitor(model, optimizer=optimizer, unit="batch")
+        by_batches = Monitor(model, optimizer=optimizer, unit="batch", sketch=24)
         own = slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
         for step in range(2):
             tokens = torch.randint(11, (sum(sizes), 7))
@@ -220,6 +225,8 @@ def case_an_optimizer_and_whole_batches():
         check(reports[0], model, expected, own, spread is sharded, 1e-4)
         means = {n: torch.stack([p.mean(0) for p in g.split(sizes)]) for n, g in expected.items()}
         assert_batches(reports[1], means, sizes, False)
+        plain = looped(whole, tokens[own])
+        assert_sketches(reports[1].sketches, {n: g.mean(0)[None] for n, g in plain.items()})
 
 
 def case_no_rank_holds_all_the_variances():

@@ -47,7 +47,7 @@ def test_any_way_to_attach(when, on_wrapper, is_builtin, graphs):
     compiled = torch.compile(model, fullgraph=True)
     if when == "after it":
         compiled(torch.randn(6, 5)).sum().backward()
-    monitor = monitor or Monitor(compiled if on_wrapper else model, every=2)
+    monitor = monitor or Monitor(compiled if on_wrapper else model, every=2, sketch=24)
     warm = None
     for step in range(5):
         inputs = torch.randn(6, 5)
@@ -113,7 +113,7 @@ def test_new_lengths_and_batch_sizes(dynamic, graphs, monkeypatch):
     head.weight = table.weight
     model = perturbed(nn.Sequential(table, nn.Linear(8, 8), nn.LayerNorm(8), head))
     compiled, counts = torch.compile(model, fullgraph=True, dynamic=dynamic), []
-    with Monitor(model, variance=True, every=2) as monitor:
+    with Monitor(model, sketch=24, variance=True, every=2) as monitor:
         for shape in [(3, 5), (3, 5), (4, 7), (9, 2), (6, 6), (2, 3), (17, 4), (5, 9), (2, 13)]:
             tokens = torch.randint(11, shape)
             if report := train_step(compiled, monitor, tokens):
@@ -128,7 +128,7 @@ def test_a_language_model_that_computes_its_own_loss(graphs):
     model = perturbed(transformers.GPT2LMHeadModel(config).eval())
     model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
     compiled, counts = torch.compile(model, fullgraph=True), []
-    with Monitor(model, variance=True) as monitor:
+    with Monitor(model, sketch=24, variance=True) as monitor:
         for _ in range(2):
             tokens = torch.randint(50, (5, 5))
             batch = {"input_ids": tokens, "labels": tokens}
@@ -179,7 +179,10 @@ def test_graph_breaks_and_compiled_blocks_with_a_weight_in_several():
     expected = looped(model, inputs, lambda outputs: squared_error(outputs[0]))
     for called in (torch.compile(model), model):
         model.block.compile() if called is model else None
-        with Monitor(model, variance=True) as one, Monitor(model, parameters="tied.bias") as other:
+        with (
+            Monitor(model, sketch=24, variance=True) as one,
+            Monitor(model, parameters="tied.bias") as other,
+        ):
             for half in (inputs[:2], inputs[2:]):
                 squared_error(called(half)[0]).mean().backward()
             assert_report(one.step(), expected, True)
@@ -189,7 +192,7 @@ def test_graph_breaks_and_compiled_blocks_with_a_weight_in_several():
 def test_autocast_and_a_scaler():
     model, inputs, scaler = mlp(), torch.randn(6, 3, 5), torch.amp.GradScaler("cpu")
     compiled = torch.compile(model, fullgraph=True)
-    with Monitor(model, scaler=scaler) as monitor:
+    with Monitor(model, scaler=scaler, sketch=24) as monitor:
         with torch.autocast("cpu", torch.bfloat16):
             scaler.scale(squared_error(compiled(inputs).float()).mean()).backward()
         assert_report(monitor.step(), looped(model, inputs), False, tolerance=3e-2)

@@ -24,7 +24,7 @@ def check(model, batches, backend=DECOMPOSED, tolerance=1e-4, **options):
     compiled = torch.compile(model, backend=backend, **options)
     for variance, batch in enumerate(batches):
         expected = by_loss(model, batch)
-        with Monitor(model, variance=bool(variance)) as monitor:
+        with Monitor(model, variance=bool(variance), sketch=24) as monitor:
             outputs = compiled(*batch)
             assert any("Compiled" in node.name() for node in ancestors(outputs.grad_fn))
             squared_error(outputs).mean().backward()

@@ -50,7 +50,8 @@ def report_of(emulator, model, batches, precision="float32", **options):
 def test_statistics_and_gradients(emulator, variance, fused, passes):
     model, tokens = Tied(), torch.randint(60, (6, 70))
     expected = looped(model, tokens)
-    report = report_of(emulator, model, tokens.chunk(passes), variance=variance, fused=fused)
+    options = {"variance": variance, "fused": fused, "sketch": 24 if variance == fused else None}
+    report = report_of(emulator, model, tokens.chunk(passes), **options)
     assert_report(report, expected, variance)
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(parameter.grad, passes * expected[name].mean(dim=0).float())

@@ -38,8 +38,9 @@ void stage_factor(const View& view, const Stretch& stretch, i64 shift, u64 key, 
       clear(stage.values[lane], width);
       continue;
     }
-    for (const Lane* next = &at + 1; lane + count < kLanes<T> && !next->is_empty &&
-                                     next->piece == at.piece && next->position == at.position + count;
+    for (const Lane* next = &at + 1;
+         lane + count < kLanes<T> && !next->is_empty && next->piece == at.piece &&
+         next->position == at.position + count;
          ++next) {
       ++count;
     }
@@ -112,7 +113,8 @@ bool stage_entries(const Job& job, i64 sample, i64 origin, int width, T* to, u64
   return true;
 }
 
-// Signs the staged rows and turns them into lanes. The transform's first levels are done on the way.
+// Signs the staged rows and turns them into lanes. The transform's first levels are done on the
+// way.
 template <class T>
 void unstage(const Stage<T>& stage, int width, T* table) {
   for (int at = 0; at < width; at += kLanes<T>, table += kLanes<T> * kLanes<T>) {
@@ -138,11 +140,13 @@ GRADVAR_INLINE void transform_into(T* table, int bits, Fill fill) {
     T* rows = table + offset * kLanes<T>;
     fill(offset, width, stage) ? unstage(stage, width, rows) : clear(rows, width * kLanes<T>);
   }
-  fwht_groups({table, table, kDtype<T>, 1, bits - __builtin_ctz(kLanes<T>), kLanes<T> * kLanes<T>, 1});
+  fwht_groups(
+      {table, table, kDtype<T>, 1, bits - __builtin_ctz(kLanes<T>), kLanes<T> * kLanes<T>, 1});
 }
 
 template <class T>
-void table_of_factor(const Job& job, const Patch& patch, bool is_left, const Lane* lanes, T* table) {
+void table_of_factor(const Job& job, const Patch& patch, bool is_left, const Lane* lanes,
+                     T* table) {
   const Stretch& stretch = is_left ? patch.rows : patch.columns;
   transform_into(table, stretch.bits, [&](i64 offset, int width, Stage<T>& stage) {
     const i64 origin = stretch.origin + offset;

@@ -67,7 +67,8 @@ struct Share {
     const i64 draw = first_draw + d * kThreads, at = sample * job.size + draw;
     if (draw >= job.size || sample >= job.samples) return;
     const auto value = static_cast<float>(static_cast<T>(job.weight) * sum);
-    float& to = given.parts > 1 ? given.partial[part * job.samples * job.size + at] : job.sketches[at];
+    float& to =
+        given.parts > 1 ? given.partial[part * job.samples * job.size + at] : job.sketches[at];
     to = (given.parts > 1 ? 0 : to) + (draws[d] & kDrawSign ? -value : value);
   }
 
@@ -130,7 +131,8 @@ GRADVAR_DEVICE void for_tables(const Job& job, int side, i64 first, i64 count, i
         row.at[lane] = sign * element<T>(view, shared.places[side][lane], feature);
         if (side) row.at[lane] *= shared.weights[lane];
         if (job.scale.data) {
-          row.at[lane] *= static_cast<T>(reduce::scale_at(job.scale, shared.rows[lane] * count + index));
+          row.at[lane] *=
+              static_cast<T>(reduce::scale_at(job.scale, shared.rows[lane] * count + index));
         }
       }
       return row;

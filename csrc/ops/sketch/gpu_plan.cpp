@@ -20,9 +20,9 @@ void run_on_gpu(Call& call, const Job& job) {
   const i64 outputs = job.samples * job.size;
   float* partial = parts > 1 ? call.reserve<float>(parts * outputs) : nullptr;
   const std::string name = has_entries ? "sketch_entries" : "sketch_factors";
-  call.launch(
-      {"ops/sketch/cuda.cuh", name + (sizeof(T) == 4 ? "_f32" : "_f64"), kThreads, sizeof(Shared<T>)},
-      wholes * parts, Parameters{job, parts, partial});
+  call.launch({"ops/sketch/cuda.cuh", name + (sizeof(T) == 4 ? "_f32" : "_f64"), kThreads,
+               sizeof(Shared<T>)},
+              wholes * parts, Parameters{job, parts, partial});
   if (parts > 1) product::sum_rows(call, partial, parts, outputs, 1, job.sketches, true);
 }
 

@@ -55,7 +55,8 @@ bool prefers_factors(const Term& term, const Job& leaf, bool is_scaled) {
     return false;
   }
   const double rows = term.rows, columns = term.columns, pick = 8.0 * leaf.size;
-  const double sides = cost_of_transform(columns) + (is_lookup ? 0 : cost_of_transform(term.group_rows));
+  const double sides =
+      cost_of_transform(columns) + (is_lookup ? 0 : cost_of_transform(term.group_rows));
   const double from_factors = term.rows / term.group_rows * (sides + pick);
   const double forming = is_lookup ? 10 * columns : rows * columns + 10 * (rows + columns);
   const double run = std::fmin(rows * columns, std::fmax(leaf.size, 2048));
@@ -98,7 +99,8 @@ void add_leaf(Call& call, const Gradients& gradients, const Job& leaf) {
   per_sample::for_slices(formed, chunk.samples, [&](const Gradients& slice, i64 first_sample) {
     per_sample::for_bands(formed, chunk.rows, [&](product::Band band) {
       const i64 samples = slice.samples;
-      per_sample::form_into<T>(call, slice, {samples, samples, nullptr, band, buffer, false, nullptr});
+      per_sample::form_into<T>(call, slice,
+                               {samples, samples, nullptr, band, buffer, false, nullptr});
       add_entries(dense_rows(buffer, band.rows * band.columns), 1, band.first_row * band.columns,
                   first_sample, samples);
     });
@@ -116,8 +118,9 @@ gradvar_status gradvar_sketch(const gradvar_term* terms, const int32_t* term_cou
                               const gradvar_context* context) {
   return run(context, [&](Call& call) {
     const auto all = per_sample::checked_parameters(call, terms, term_counts, parameters);
-    GRADVAR_REQUIRE(size >= 1 && size <= GRADVAR_MAX_SKETCH, "size is %lld; it must be from 1 to %d",
-                    static_cast<i64>(size), GRADVAR_MAX_SKETCH);
+    GRADVAR_REQUIRE(size >= 1 && size <= GRADVAR_MAX_SKETCH,
+                    "size is %lld; it must be from 1 to %d", static_cast<i64>(size),
+                    GRADVAR_MAX_SKETCH);
     checked_pointer(leaves, "leaves");
     sketch::Job job{};
     job.source = sketch::Source::kEntries, job.weight = 1 / std::sqrt(static_cast<double>(size));

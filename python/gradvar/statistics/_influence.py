@@ -105,7 +105,7 @@ def influence(train: Any, query: Any = None, *, damping: float = 0.3) -> Any:
     queries, width = asked.tensor.shape if asked else (1, size)
     if width != size:
         raise ValueError(
-            f"query has width {width}, but train has {size}; sketch both with the same size and seed"
+            f"query has width {width}, but train has {size}; sketch both with one size and seed"
         )
     if not count:
         raise ValueError("train has no rows; pass the sketches of at least one sample")

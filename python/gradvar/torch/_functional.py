@@ -1,7 +1,7 @@
 """Per-sample gradients of a model in one call."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -13,10 +13,11 @@ from gradvar._core import from_array
 from gradvar.per_sample import PerSampleGradients
 from gradvar.torch import _compat, _self_check
 from gradvar.torch._borrowed import with_own_memory
-from gradvar.torch._capture import Backward, NoPerSampleGradient, PerSample
+from gradvar.torch._capture import UNMONITORED, Backward, NoPerSampleGradient, PerSample
 from gradvar.torch._compat import engine, tensors
 from gradvar.torch._messages import UNSEEN, Refusal, warn_of_loops
 from gradvar.torch._parallel import is_distributed, is_sharded, layouts_in
+from gradvar.torch._selection import Wanted, chosen_parameters
 
 
 class _ThisThread(threading.local):
@@ -45,17 +46,20 @@ def version_objection() -> str | None:
 
 
 def _gradients_of(
-    losses: Tensor, parameters: Mapping[str, Tensor]
+    losses: Tensor, parameters: Mapping[str, Tensor], others: Iterable[Tensor] = ()
 ) -> dict[str, PerSampleGradients]:
-    """From one loss per sample, whose graph this uses up."""
+    """From one loss per sample, whose graph this uses up. `others` are weights too, and no data."""
     if objection := version_objection():
         raise Refusal(dict.fromkeys(parameters, objection))
-    return _captured(losses, parameters)
+    return _captured(losses, parameters, others)
 
 
-def _captured(losses: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, PerSampleGradients]:
+def _captured(
+    losses: Tensor, parameters: Mapping[str, Tensor], others: Iterable[Tensor] = ()
+) -> dict[str, PerSampleGradients]:
     samples, gradients, refused, loops = len(losses), {}, {}, {}
-    leaves = {id(parameter): number for number, parameter in enumerate(parameters.values())}
+    leaves = dict.fromkeys(map(id, others), UNMONITORED)
+    leaves |= {id(parameter): number for number, parameter in enumerate(parameters.values())}
     is_watched = any(map(tensors.has_hooks, parameters.values()))  # those get the real sums
     with closing(Backward([losses], leaves, not is_watched, None)) as backward, _own_passes():
         backward.follow_losses(samples)
@@ -85,19 +89,8 @@ def _zeros(parameter: Tensor, samples: int) -> PerSampleGradients:
     return from_array(parameter.new_zeros(()).expand(samples, *parameter.shape), "zeros")
 
 
-def _trainable(model: torch.nn.Module) -> dict[str, Tensor]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    parameters: dict[str, Tensor] = {
-        name: p for name, p in model.named_parameters() if p.requires_grad
-    }
-    if not parameters:
-        raise ValueError("the model has no parameter that requires grad")
-    return parameters
-
-
-def _whole_parameters(model: torch.nn.Module) -> dict[str, Tensor]:
-    parameters = _trainable(model)
+def _whole_parameters(model: torch.nn.Module, wanted: Wanted = None) -> dict[str, Tensor]:
+    parameters, _ = chosen_parameters(model, wanted)
     if is_distributed() and (any(map(is_sharded, model.parameters())) or layouts_in(model)):
         raise TypeError(
             "model is sharded across ranks, by FSDP or as DTensors, so no rank can hold its "
@@ -113,15 +106,21 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def per_sample_gradients(
-    model: torch.nn.Module, loss_fn: Callable[[Any, Any], Tensor], inputs: Any, targets: Any
+    model: torch.nn.Module,
+    loss_fn: Callable[[Any, Any], Tensor],
+    inputs: Any,
+    targets: Any,
+    parameters: Wanted = None,
 ) -> dict[str, PerSampleGradients]:
     """Each trainable parameter's per-sample gradients, by name. `.grad` is left as it is.
 
     `loss_fn(outputs, targets)` gives one loss per sample, shape (N,). A tuple of `inputs` is passed
     to the model as positional arguments, and a dict as keywords. The results stay as they are when
     the inputs or the model change.
+
+    `parameters` keeps to some: their names, or a predicate on the name.
     """
-    parameters, model = _whole_parameters(model), unwrapped(model)
+    chosen, model = _whole_parameters(model, parameters), unwrapped(model)
     with torch.enable_grad(), _own_passes():
         with engine.differentiable_checkpoints(lambda: this_thread.is_own):
             if isinstance(inputs, Mapping):
@@ -142,4 +141,5 @@ def per_sample_gradients(
                 f"loss_fn must give one differentiable loss per sample, shape (N,), not {got}; "
                 "use reduction='none', and sum over any other axes"
             )
-        return with_own_memory(_gradients_of(losses, parameters), model, (inputs, targets))
+        gradients = _gradients_of(losses, chosen, model.parameters())
+        return with_own_memory(gradients, model, (inputs, targets))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
-from gradvar._core import checked_level, one_of, whole_number
+from gradvar._core import MOST_SKETCHED, checked_level, one_of, whole_number
 from gradvar.torch._advice import describe
 from gradvar.torch._compat import uncompiled
 from gradvar.torch._history import DEFAULT_WINDOW, History
@@ -63,6 +63,7 @@ class Monitor:
             sqrt(v) is first raised to a tenth of its typical size in that parameter.
         power: 1 measures the optimizer's update, and 0.5 the gradient in the optimizer's metric.
         window: how many of the latest measured steps `noise_scale` covers. None is all of them.
+        sketch: the size of each sample's row in `report.sketches`. `optimizer` does not scale it.
 
     Attributes:
         overflowed: how many measured steps gave no report because a gradient was not finite.
@@ -87,6 +88,7 @@ class Monitor:
         optimizer: Any = None,
         power: float = 1,
         window: int | None = DEFAULT_WINDOW,
+        sketch: int | None = None,
     ) -> None:
         by_batches = one_of(unit, "unit", ("sample", "batch")) == 1
         self._optimizer, self._power = checked_optimizer(optimizer, power), power
@@ -104,7 +106,8 @@ class Monitor:
             raise TypeError(
                 f"scaler must be a GradScaler, not {scaler!r}; pass a fixed factor to step()"
             )
-        options = Options(reduction, bool(variance), bool(fused), by_batches, scaler)
+        size = None if sketch is None else whole_number(sketch, "sketch", 1, MOST_SKETCHED)
+        options = Options(reduction, bool(variance), bool(fused), by_batches, scaler, size)
         scaling = float(power) if self._optimizer else 0
         ranks = Ranks(distributed, f"{unit} {options.variance} {self._every} {scaling}")
         self._ranks_agree = self._is_overdue = False

@@ -54,6 +54,7 @@ class Options(NamedTuple):
     fused: bool
     by_batches: bool
     scaler: Any
+    sketch: int | None
     alike: frozenset[str] = frozenset()
 
     def has_moments(self, name: str) -> bool:
@@ -75,7 +76,7 @@ class Totals:
     """Of some passes."""
 
     def __init__(self, options: Options) -> None:
-        self.statistics = Statistics(options.has_moments)
+        self.statistics = Statistics(options.has_moments, options.sketch)
         world = dist.get_world_size() if is_distributed() else 1
         self.weights = Weights(options.reduction, world)
         self.loss_scale: Tensor | float = 1.0  # a scaler's, from before its update()
@@ -117,7 +118,7 @@ class Pass:
         self._setup, self._parameters, self.totals = setup, parameters, totals
         self._names, self._numbers = list(parameters), dict(zip(parameters, itertools.count()))
         self.accumulates = request.accumulates
-        self.statistics = Statistics(setup.options.has_moments)
+        self.statistics = Statistics(setup.options.has_moments, setup.options.sketch)
         self.arrived: set[str] = set()
         self.offered: set[str] = set()  # those whose gradient was None
         self._taken: set[str] = set()  # before their gradient has arrived
@@ -260,6 +261,8 @@ class Pass:
         try:
             if gradient.is_complex():
                 raise NoPerSampleGradient(COMPLEX)
+            if self._is_batch and self._setup.options.sketch and self.backward.count:
+                self.statistics.sketch_batch(self._batch, name, gradient, self.weight.factor)
             if self._is_batch and (scale := self._scale_of(name)) is not None:
                 gradient = gradient.to_dense() * scale
             if name in self._held:

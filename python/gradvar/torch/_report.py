@@ -93,12 +93,15 @@ class Report:
             None with unit="batch".
         parameters: by name.
         tokens: in the step, on all ranks and less padding. None unless the batch is token ids.
+        sketches: with sketch=, `gradvar.sketch` of this rank's gradients under their parameters'
+            names, in the order of squared_norms. With unit="batch", of each backward pass's mean.
     """
 
     snr: SignalToNoise
     squared_norms: Tensor | None = field(repr=False)
     parameters: dict[str, ParameterReport] = field(repr=False)
     tokens: int | None = None
+    sketches: Tensor | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         whole = self.snr

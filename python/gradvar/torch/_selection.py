@@ -1,4 +1,4 @@
-"""Which parameters a monitor watches. They may be frozen, thawed or replaced at any time."""
+"""Which parameters are measured. A monitor's may be frozen, thawed or replaced at any time."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -8,8 +8,36 @@ from torch import Tensor, nn, optim
 from torch.utils.hooks import RemovableHandle
 
 from gradvar.torch._compat import fsdp, tensors
-from gradvar.torch._functional import _trainable
 from gradvar.torch._parallel import Layout, is_distributed, layouts_in
+
+Wanted = Iterable[str] | Callable[[str], bool] | None
+
+
+def chosen_parameters(
+    model: nn.Module, wanted: Wanted
+) -> tuple[dict[str, Tensor], Callable[[str], bool]]:
+    """Those that the argument `parameters` chooses now, and its test of a name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not trainable:
+        raise ValueError("the model has no parameter that requires grad")
+    if wanted is None:
+        return dict(trainable), lambda _: True
+    if not callable(wanted):
+        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError("parameters must be names, not tensors; see model.named_parameters()")
+        if unknown := [name for name in names if name not in trainable]:
+            raise ValueError(
+                f"parameters names {unknown}, which are frozen or not in "
+                f"model.named_parameters(); those are like {next(iter(trainable))!r}"
+            )
+        wanted = set(names).__contains__
+    chosen: dict[str, Tensor] = {name: p for name, p in trainable.items() if wanted(name)}
+    if not chosen:
+        raise ValueError("parameters selects nothing; give names from model.named_parameters()")
+    return chosen, wanted
 
 
 class Selection:
@@ -26,31 +54,17 @@ class Selection:
     def __init__(
         self,
         model: nn.Module,
-        wanted: Iterable[str] | Callable[[str], bool] | None,
+        wanted: Wanted,
         optimizer: optim.Optimizer | None,
         on_gradient: Callable[[str, Tensor | None], Tensor | None],
         on_unit: Callable[[Any, bool], None],
     ) -> None:
-        trainable = _trainable(model)
+        self.latest, self._is_wanted = chosen_parameters(model, wanted)
         if type(model).__module__.startswith("torch.jit."):  # whose names PyTorch is removing
             raise TypeError(
                 "model is TorchScript, which hides its layers from autograd; measure the module "
                 "that it was made from, which you may script or trace while it is monitored"
             )
-        self._is_wanted: Callable[[str], bool] = lambda _: True
-        if callable(wanted):
-            self._is_wanted = wanted
-        elif wanted is not None:
-            names = [wanted] if isinstance(wanted, str) else list(wanted)
-            if unknown := [name for name in names if name not in trainable]:
-                raise ValueError(
-                    f"parameters names {unknown}, which are frozen or not in "
-                    f"model.named_parameters(); those are like {next(iter(trainable))!r}"
-                )
-            self._is_wanted = set(names).__contains__
-        self.latest = {name: p for name, p in trainable.items() if self._is_wanted(name)}
-        if not self.latest:
-            raise ValueError("parameters selects nothing; give names from model.named_parameters()")
         self._optimizer = optimizer if wanted is None else None
         self.layouts: dict[str, Layout] = {}
         self.ids: list[int] = []

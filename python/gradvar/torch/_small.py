@@ -12,6 +12,7 @@ from gradvar._backend import Array, Term, _native, describe
 from gradvar._core import from_array
 from gradvar.torch._measure import moments_of
 from gradvar.torch._running import Running
+from gradvar.torch._sketches import Sketches
 
 # Of all samples. Past these the passes through memory outweigh the calls, or a GPU's launches.
 MOST_ENTRIES = {"cpu": 2**15, "gpu": 2**19}
@@ -52,13 +53,14 @@ class Small:
         parameters: Mapping[str, Tensor],
         table: Array,
         rows: Mapping[str, int],
-        factor: float,
+        sketches: Sketches | None,
         running: Mapping[str, Running],
+        factor: float,
         has_moments: Callable[[str], bool],
     ) -> None:
         self._table, self._rows, self._samples = table, rows, table.tensor.shape[1] - 1
         self._factor, self._running, self._has_moments = factor, running, has_moments
-        self._parameters = parameters
+        self._parameters, self._sketches = parameters, sketches
         self._counts = Counter(parameter.shape for parameter in parameters.values())
         self._groups: dict[Shape, _Group] = {}
 
@@ -90,6 +92,10 @@ class Small:
         formed[:, -1] = total = each.sum(1)
         rows = [self._rows[name] for name in names]
         _native.block_norms(self._table.device, group.described, rows, self._table.tensor)
+        if self._sketches:
+            own_shape = self._samples, math.prod(shape)
+            parts = (group.described.part(i * group.size, own_shape) for i in range(len(names)))
+            self._sketches.add_formed(zip(names, parts, strict=True))
         sums: Sequence[Tensor | None] = [None] * len(names)
         moments: Sequence[object] = sums
         wanted = list(map(self._has_moments, names))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradvar._backend import Array, _native, describe
+from gradvar._core import from_array
 from gradvar.torch import _rounding
 from gradvar.torch._capture import MOST_AXES, NoPerSampleGradient, PerSample, Terms
 from gradvar.torch._collectives import all_reduce
@@ -25,6 +26,7 @@ from gradvar.torch._measure import (
 )
 from gradvar.torch._parallel import Layout
 from gradvar.torch._running import Running
+from gradvar.torch._sketches import Sketches
 from gradvar.torch._small import Small, is_small
 
 _PASSED_TWICE = (
@@ -47,7 +49,7 @@ class Batch(NamedTuple):
 
 @dataclass
 class _Table:
-    """One batch's squared norms, and the rows that are filled.
+    """One batch's squared norms, the rows that are filled, and any sketches.
 
     `norms` has a row for each parameter: those of the samples, and then that of their sum. A whole
     batch has one column for all its samples: their number times the squared norm of their mean.
@@ -57,6 +59,7 @@ class _Table:
     rows: dict[str, int]
     norms: Tensor
     array: Array
+    sketches: Sketches | None
     filled: set[str] = field(default_factory=set)
 
     def require_device(self, tensor: Tensor) -> None:
@@ -81,8 +84,8 @@ class Statistics:
         tokens: those of each call of the model, or None for one that was not on token ids.
     """
 
-    def __init__(self, has_moments: Callable[[str], bool]) -> None:
-        self.has_moments, self.is_early = has_moments, False
+    def __init__(self, has_moments: Callable[[str], bool], sketch: int | None) -> None:
+        self.has_moments, self.is_early, self._sketch = has_moments, False, sketch
         self.rounding: dict[str, float] = {}
         self.blank: dict[str, Tensor] = {}
         self.tokens: list[Tensor | int | None] = []
@@ -106,7 +109,9 @@ class Statistics:
             rows = {name: row for row, name in enumerate(batch.parameters)}
             columns = 1 if batch.is_whole else batch.samples
             norms = torch.zeros(len(rows), columns + 1, dtype=torch.float64, device=self.device)
-            self._tables[batch.number] = _Table(batch, rows, norms, describe(norms, "a parameter"))
+            sketches = Sketches(batch.parameters, columns, self._sketch) if self._sketch else None
+            array = describe(norms, "a parameter")
+            self._tables[batch.number] = _Table(batch, rows, norms, array, sketches)
         return self._tables[batch.number]
 
     def flag(self, flags: Mapping[str, Tensor]) -> None:
@@ -136,6 +141,8 @@ class Statistics:
             forms = not only.statistics and is_small(batch.samples, arrived, like.numel())
         else:
             forms = arrived.ndim < 2 and is_small(batch.samples, arrived, 0)
+        if table.sketches and (scale is not None or not forms):
+            table.sketches.add(name, gradients.blocks(), factor)
         if forms:
             blocks = [(0, gradients.built())]
             terms = (blocks if scale is None else with_scale(blocks, scale))[0][1]._terms
@@ -152,9 +159,8 @@ class Statistics:
     def small(self, batch: Batch, factor: float) -> Small:
         if self._small is None:
             table = self.include(batch)
-            self._small = Small(
-                batch.parameters, table.array, table.rows, factor, self.running, self.has_moments
-            )
+            results = table.array, table.rows, table.sketches, self.running
+            self._small = Small(batch.parameters, *results, factor, self.has_moments)
         return self._small
 
     def _measure(
@@ -212,6 +218,14 @@ class Statistics:
             _native.row_totals(next(iter(self._tables.values())).array.device, self._copies)
         self._copies = []
 
+    def sketch_batch(self, batch: Batch, name: str, total: Tensor, factor: float) -> None:
+        """A whole batch has one sketch, of its mean. `total` is a part of its sum, as below."""
+        table = self.include(batch)
+        table.require_device(total)
+        assert table.sketches
+        gradient = from_array(total.to_dense().reshape(1, -1), name)
+        table.sketches.add(name, [(0, gradient)], factor / batch.samples)
+
     def add_batch(
         self,
         batch: Batch,
@@ -256,6 +270,8 @@ class Statistics:
                 self.refused |= dict.fromkeys(twice, NoPerSampleGradient(_PASSED_TWICE))
                 own.norms += table.norms if is_alike else 0
                 own.filled |= table.filled
+                if is_alike and own.sketches and table.sketches:
+                    own.sketches.values += table.sketches.values
         for name, running in later.running.items():
             if (own_running := self.running.setdefault(name, running)) is not running:
                 own_running.merge(running)
@@ -283,6 +299,15 @@ class Statistics:
         tables.append(torch.zeros(len(names), 1, dtype=torch.float64, device=device))
         norms = torch.cat([table[:, :-1] for table in tables], dim=1)
         return norms, torch.stack([table[:, -1] for table in tables]).sum(dim=0)
+
+    def sketches(self, factor: float) -> Tensor | None:
+        """In the order of the norms."""
+        if self._sketch is None:
+            return None
+        parts = [t.sketches.values.to(self.device) for t in self._tables.values() if t.sketches]
+        if not parts:
+            return torch.zeros(0, self._sketch, dtype=torch.float32, device=self.device)
+        return torch.cat(parts).mul_(factor)
 
     def scatter(self, layouts: Mapping[str, Layout], running: "Statistics | None" = None) -> None:
         """Trades what this rank holds of these parameters, here and in a pass that is `running`,
@@ -349,5 +374,7 @@ class Statistics:
         """Multiplies the gradients that this rank holds."""
         for table in self._tables.values():
             table.norms *= factor**2
+            if table.sketches:
+                table.sketches.values *= factor
         for running in self.running.values():
             running.scale(factor)

@@ -38,6 +38,10 @@ _COUPLED = (
     "each term of the loss draws on the whole batch, as in a contrastive loss, so only whole "
     "batches can be measured, and that takes two; split the batch, and call backward() on each part"
 )
+_NO_SKETCHES = (
+    "each term of the loss draws on the whole batch, as in a contrastive loss, so no sample has a "
+    'gradient to sketch; leave sketch= out, or pass unit="batch" for a sketch of each backward pass'
+)
 
 
 class TooSmall(Exception):
@@ -237,6 +241,8 @@ def summary_of(
         return None
     if short := list(itertools.compress(names, host.flagged)):
         raise Refusal(dict.fromkeys(short, UNSEEN + (", on some rank" if group else "")), way_out)
+    if options.sketch and host.units != host.samples and not options.by_batches:
+        raise Refusal(dict.fromkeys(names, _NO_SKETCHES))
     if host.units < 2:
         raise TooSmall(host.samples, _too_few(statistics, host.units, options.by_batches))
 
@@ -258,6 +264,7 @@ def summary_of(
     total = _Figures(*map(sum, zip(*found, strict=True)))
     whole = host.snr(total, sum(host.energies), host.squares[-1])
     has_norms = not (statistics.has_whole_batches or options.by_batches)
-    report = Report(whole, whole_norms * square if has_norms else None, parameters, host.tokens)
+    norms = whole_norms * square if has_norms else None
+    report = Report(whole, norms, parameters, host.tokens, statistics.sketches(factor))
     noises = {name: each.spread for name, each in zip(names, found, strict=True)}
     return Summary(report, host.unevenness, noises, alike)

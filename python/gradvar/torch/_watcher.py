@@ -20,6 +20,7 @@ from gradvar.torch._parallel import layouts_in, objection_to
 from gradvar.torch._pass import Options, Setup
 from gradvar.torch._ranks import Ranks
 from gradvar.torch._selection import Selection
+from gradvar.torch._sketches import names_of
 from gradvar.torch._step import Step
 
 _COMPILED_AUTOGRAD = (
@@ -77,6 +78,8 @@ class Watcher:
         ranks: Ranks,
     ) -> None:
         self.selection = Selection(model, parameters, optimizer, self._on_gradient, self._on_unit)
+        if options.sketch:
+            names_of(self.selection.latest)  # two of one name fail here, and not in a step
         self.options, self.ranks = options, ranks
         self._model, self._optimizer, self._power = unwrapped(model), optimizer, power
         self.calls = Calls(self._model, batch_axis, samples)
