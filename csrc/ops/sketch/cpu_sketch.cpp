@@ -168,10 +168,10 @@ void sketch_task(const CpuPlan& plan, i64 task, const Worker& worker, T* scratch
                                             : (job.first + lane.row) << job.map.column_bits;
       }
       T* table = right + step * plan.right_stride;
-      job.source == Source::kEntries ? table_of_entries(job, patch.columns.bits, lanes, table)
-                                     : table_of_factor(job, patch, false, lanes, table);
+      job.source == Source::kEntries ? table_of_entries(plan, patch.columns.bits, lanes, table)
+                                     : table_of_factor(plan, patch, false, lanes, table);
       if (job.source == Source::kProduct) {
-        table_of_factor(job, patch, true, lanes, left + step * plan.left_stride);
+        table_of_factor(plan, patch, true, lanes, left + step * plan.left_stride);
       }
     }
     pick_steps(plan, patch, steps, left, right, indices, first == begin, sums);

@@ -24,7 +24,20 @@ struct Stage {
   static constexpr int kStride = kStaged + 2 * kLanes<T>;
   alignas(64) T values[2 * kLanes<T>][kStride];  // read_block writes past its last row and column
   u64 signs[kLanes<T>][kStaged / kWordSigns];
+  // Where each lane is likely to read next. So many short streams are too much for the processor's
+  // own prefetching, so they are fetched during the arithmetic on this stage.
+  u64 ahead[kLanes<T>] = {};
+  int item_bytes = 0;
 };
+
+// For a view whose features are adjacent. In integers, because it may be past the end of the array.
+template <class T>
+GRADVAR_INLINE void expect(Stage<T>& stage, int lane, const View& view, i64 piece, i64 position,
+                           i64 feature) {
+  stage.item_bytes = item_bytes(view.dtype);
+  stage.ahead[lane] = reinterpret_cast<u64>(view.data) + piece * view.sample_stride +
+                      position * view.positions.stride[0] + feature * stage.item_bytes;
+}
 
 // Indices `origin` to `origin + width - 1` of one side of the matrix. Index i is feature i + shift.
 template <class T>
@@ -84,16 +97,18 @@ GRADVAR_INLINE u64 entry_signs(const Map& map, i64 index) {
   return signs;
 }
 
+GRADVAR_INLINE i64 entries_before(const Map& map, i64 padded) {
+  const i64 row = padded >> map.column_bits;
+  return row * map.columns + lesser(padded - (row << map.column_bits), map.columns);
+}
+
 // Padded indices `origin` to `origin + width - 1` of one sample. False if it has no entry there.
 template <class T>
 bool stage_entries(const Job& job, i64 sample, i64 origin, int width, T* to, u64* signs) {
   const Map& map = job.map;
   const i64 pitch = 1LL << map.column_bits;
-  const auto entries_before = [&](i64 index) {
-    return (index >> map.column_bits) * map.columns + lesser(index & (pitch - 1), map.columns);
-  };
-  const i64 start = entries_before(origin), first = greater(start, job.first);
-  const i64 end = lesser(entries_before(origin + width), job.first + job.count);
+  const i64 start = entries_before(map, origin), first = greater(start, job.first);
+  const i64 end = lesser(entries_before(map, origin + width), job.first + job.count);
   if (first >= end) return false;
   for (int at = 0; at < width; at += kWordSigns) *signs++ = entry_signs(map, origin + at);
   if (end - first < width) clear(to, width);
@@ -122,6 +137,8 @@ void unstage(const Stage<T>& stage, int width, T* table) {
     GRADVAR_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
       values[lane] = negated_where(stage.signs[lane][at / kWordSigns] >> at % kWordSigns,
                                    load(stage.values[lane] + at));
+      __builtin_prefetch(reinterpret_cast<const void*>(stage.ahead[lane] + at * stage.item_bytes),
+                         0, 2);
     }
     transpose(values);
     GRADVAR_UNROLL for (int level = 0; level < __builtin_ctz(kLanes<T>); ++level) {
@@ -145,28 +162,39 @@ GRADVAR_INLINE void transform_into(T* table, int bits, Fill fill) {
 }
 
 template <class T>
-void table_of_factor(const Job& job, const Patch& patch, bool is_left, const Lane* lanes,
+void table_of_factor(const CpuPlan& plan, const Patch& patch, bool is_left, const Lane* lanes,
                      T* table) {
+  const Job& job = plan.job;
+  const View& view = is_left ? job.left : job.right;
   const Stretch& stretch = is_left ? patch.rows : patch.columns;
+  const i64 shift = is_left ? -job.first : patch.group * job.map.columns;
   transform_into(table, stretch.bits, [&](i64 offset, int width, Stage<T>& stage) {
     const i64 origin = stretch.origin + offset;
     if (origin >= stretch.end || origin + width <= stretch.first) return false;
-    stage_factor(is_left ? job.left : job.right, stretch,
-                 is_left ? -job.first : patch.group * job.map.columns,
-                 is_left ? job.map.row_signs : job.map.column_signs, lanes, origin, width, stage);
+    stage_factor(view, stretch, shift, is_left ? job.map.row_signs : job.map.column_signs, lanes,
+                 origin, width, stage);
     if (job.source == Source::kLookup) finish_lookups(job, lanes, origin, width, stage);
+    const bool is_last = origin + width >= stretch.end;
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      expect(stage, lane, view, lanes[lane].piece, lanes[lane].position + is_last * plan.spread,
+             (is_last ? stretch.first : origin + width) + shift);
+    }
     return true;
   });
 }
 
 template <class T>
-void table_of_entries(const Job& job, int bits, const Lane* lanes, T* table) {
+void table_of_entries(const CpuPlan& plan, int bits, const Lane* lanes, T* table) {
+  const Job& job = plan.job;
   transform_into(table, bits, [&](i64 offset, int width, Stage<T>& stage) {
+    const i64 ahead = offset + width < 1LL << bits ? offset + width : i64{plan.spread} << bits;
     bool has_any = false;
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const Lane& at = lanes[lane];
-      if (!at.is_empty && stage_entries(job, at.piece, (at.position << bits) + offset, width,
-                                        stage.values[lane], stage.signs[lane])) {
+      const i64 run = at.position << bits;
+      expect(stage, lane, job.right, at.piece, 0, entries_before(job.map, run + ahead) - job.first);
+      if (!at.is_empty && stage_entries(job, at.piece, run + offset, width, stage.values[lane],
+                                        stage.signs[lane])) {
         has_any = true;
       } else {
         clear(stage.values[lane], width);
