@@ -1,4 +1,13 @@
 """Benchmarks. Run `python -m bench --help` in a checkout."""
 
 # In the order in which `check_gpu` runs them.
-GPU_SUITES = ("reductions", "parity", "per_sample", "fwht", "monitor", "classes", "targets")
+GPU_SUITES = (
+    "reductions",
+    "parity",
+    "per_sample",
+    "fwht",
+    "monitor",
+    "classes",
+    "targets",
+    "sketch",
+)

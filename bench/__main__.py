@@ -28,6 +28,8 @@ SUITES = (
     "compiled",
     "noise_scale",
     "inner",
+    "sketch",
+    "influence",
     "jax_step",
     "critical_batch",
 )

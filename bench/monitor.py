@@ -45,7 +45,8 @@ def in_own_turns(monitor: Any, step: Step) -> Step:
 
 
 def monitored(case: Case, reads: bool = False, **options: Any) -> Step:
-    """With `reads`, every variance is also read, which finishes it."""
+    """With `reads`, every variance is also read, which finishes it. It gives the sketches if
+    there are any, and otherwise the squared norms."""
     model = copy.deepcopy(case.model)
     monitor, train = gradvar.torch.Monitor(model, **options), peers.plain(case, model)
 
@@ -54,7 +55,7 @@ def monitored(case: Case, reads: bool = False, **options: Any) -> Step:
         report = monitor.step()
         for each in report.parameters.values() if reads else ():
             _ = each.variance
-        return report.squared_norms if report else None
+        return report and (report.sketches if "sketch" in options else report.squared_norms)
 
     return in_own_turns(monitor, step)
 

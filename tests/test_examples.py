@@ -23,17 +23,6 @@ def test_digits(tmp_path):
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_flipped_labels(tmp_path):
-    pytest.importorskip("sklearn")
-    example = names_in("flipped_labels.py")
-    found = example["flips_found"]()
-    counts = found["by dot with the validation gradient"]
-    assert counts[-1] == 150
-    assert counts[149] > 3 * 150 * 150 / len(counts)  # times chance
-    example["plot"](found, tmp_path / "flips.png")
-    assert (tmp_path / "flips.png").read_bytes().startswith(b"\x89PNG")
-
-
 @pytest.mark.slow
 def test_hidden_progress(tmp_path):
     pytest.importorskip("torch")

@@ -159,7 +159,7 @@ def test_threads_change_no_bit(backend, monkeypatch):
 
 def test_stored_sketches_are_still_made(backend):
     """A change here makes users' stored sketches useless."""
-    stored = json.loads((SAMPLES / "sketches_v1.json").read_text())
+    stored = json.loads((SAMPLES / "sketches-v1.json").read_text())
 
     def ramp(*shape):
         return backend.put(np.cos(np.arange(2 * np.prod(shape, dtype=int))).reshape(2, *shape))
