@@ -12,27 +12,37 @@ GRADVAR_DEVICE Packet<T>& row_at(Shared<T>& shared, int index) {
   return *reinterpret_cast<Packet<T>*>(shared.table[index + (index >> 3)]);
 }
 
+// Two threads share each butterfly, with half of a row each. That keeps all of a block busy on a
+// full table, and leaves registers for the draws.
 template <int Levels, class T>
 GRADVAR_DEVICE void sweep(Shared<T>& shared, int bits, int level) {
-  for (int item = threadIdx.x; item < 1 << (bits - Levels); item += kThreads) {
+  struct alignas(8) Half {
+    T at[Packet<T>::kSize / 2];
+  };
+  const int butterfly = threadIdx.x / 2;
+#pragma unroll 1
+  for (int item = butterfly; item < 1 << (bits - Levels); item += kThreads / 2) {
     const int first = item >> level << (level + Levels) | (item & ((1 << level) - 1));
-    Packet<T> rows[1 << Levels];
+    const auto half_of = [&](int i) {
+      return reinterpret_cast<Half*>(&row_at(shared, first + (i << level))) + threadIdx.x % 2;
+    };
+    Half rows[1 << Levels];
     GRADVAR_UNROLL_HOT
-    for (int i = 0; i < 1 << Levels; ++i) rows[i] = row_at(shared, first + (i << level));
+    for (int i = 0; i < 1 << Levels; ++i) rows[i] = *half_of(i);
     GRADVAR_UNROLL_HOT
     for (int distance = 1; distance < 1 << Levels; distance *= 2) {
       GRADVAR_UNROLL_HOT
       for (int i = 0; i < 1 << Levels; ++i) {
         if (i & distance) continue;
         GRADVAR_UNROLL_HOT
-        for (int lane = 0; lane < Packet<T>::kSize; ++lane) {
+        for (int lane = 0; lane < Packet<T>::kSize / 2; ++lane) {
           const T low = rows[i].at[lane], high = rows[i + distance].at[lane];
           rows[i].at[lane] = low + high, rows[i + distance].at[lane] = low - high;
         }
       }
     }
     GRADVAR_UNROLL_HOT
-    for (int i = 0; i < 1 << Levels; ++i) row_at(shared, first + (i << level)) = rows[i];
+    for (int i = 0; i < 1 << Levels; ++i) *half_of(i) = rows[i];
   }
   __syncthreads();
 }
