@@ -31,6 +31,8 @@ def _kernel(run: Run, rate: float, samples: int, length: int, rows: int, columns
     """With no `length`, the gradients are an array. The ceiling counts the transforms' additions
     and a multiply-add for each draw."""
     normal = functools.partial(torch.randn, device=run.device)
+    side = math.isqrt(_SIZE)
+    left, right = (normal(each, side).sign_() / math.sqrt(side) for each in (rows, columns))
     if length:
         arrays = normal(samples, length, columns), normal(samples, length, rows)
         grads, title = gradvar.per_sample.dense(*arrays), f"factors, T = {length}"
@@ -38,13 +40,18 @@ def _kernel(run: Run, rate: float, samples: int, length: int, rows: int, columns
     else:
         arrays = (grads := normal(samples, rows, columns),)
         title, work = "an array", rows * columns * (math.log2(_SIZE) + 1)
+
+    def by_kronecker() -> Any:
+        return ((arrays[1] @ left).mT if length else left.T).matmul(arrays[0] @ right).flatten(1)
+
     contenders = {
         "gradvar": lambda: gradvar.sketch(grads, _SIZE),
+        "Kronecker, of that size": by_kronecker,
         "plain sum of the input": lambda: [each.sum() for each in arrays] and None,
     }
     title = f"sketch of {title}, {samples} x {rows} x {columns}"
     error = functools.partial(_error, exact=gradvar.squared_norms(grads))
-    seconds = run.compare(title, contenders, error, one_pool=True)
+    seconds = run.compare(title, contenders, error, 30, one_pool=True)
     run.note(
         title, "of the arithmetic's peak", 100 * samples * work / seconds["gradvar"] / rate, "%"
     )

@@ -47,7 +47,7 @@ class Algebra:
         return self.values.device if self._library == "cupy" else np.errstate(all="ignore")
 
     def wide(self, values: Any) -> Any:
-        """A float64 copy, beside `values`."""
+        """In float64, on the device of `self.values`."""
         if self._library == "torch":
             return self.module.as_tensor(values).to(self.values.device, self.module.float64)
         if self._library == "jax":
