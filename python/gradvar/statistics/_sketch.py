@@ -9,7 +9,7 @@ from gradvar._core import MOST_SKETCHED, Tree, names_in_sketch, whole_number
 def sketch(grads: Any, size: int = 4096, *, seed: int = 0, scale: Any = None) -> Any:
     """A random linear map of each sample's gradient, over the whole tree: (N, size), in float32.
 
-    `s @ s.T` estimates `gram(grads)` without bias, with a standard error of at most 2.9 / sqrt(size)
+    `s @ s.T` estimates `gram(grads)` without bias. Its standard error is at most 2.9 / sqrt(size)
     of the two norms' product. The map depends only on `size`, `seed`, and each leaf's name and
     shape, so sketches of other batches, devices and releases can be compared.
 
