@@ -47,7 +47,8 @@ GRADVAR_INLINE void pick(const CpuPlan& plan, bool is_first, T* sums, ValueOf va
     transpose(values);
     GRADVAR_UNROLL for (int level = 0; level < __builtin_ctz(kLanes<T>); ++level) {
       if (spread >> level <= 1) break;
-      GRADVAR_UNROLL for (int i = 0; i < kLanes<T> >> (level + 1); ++i) {
+      const int pairs = kLanes<T> >> (level + 1);
+      GRADVAR_UNROLL for (int i = 0; i < pairs; ++i) {
         values[i] = values[2 * i] + values[2 * i + 1];
       }
     }
