@@ -15,6 +15,7 @@ from gradvar.torch import _rounding
 from gradvar.torch._capture import MOST_AXES, NoPerSampleGradient, PerSample, Terms
 from gradvar.torch._collectives import all_reduce
 from gradvar.torch._measure import (
+    Blocks,
     add_norms,
     can_wait,
     kept,
@@ -141,16 +142,17 @@ class Statistics:
             forms = not only.statistics and is_small(batch.samples, arrived, like.numel())
         else:
             forms = arrived.ndim < 2 and is_small(batch.samples, arrived, 0)
+        blocks = [(0, gradients.built())] if forms else gradients.blocks()
         if table.sketches and (scale is not None or not forms):
-            table.sketches.add(name, gradients.blocks(), factor)
+            table.sketches.add(name, blocks, factor)
+        if scale is not None:
+            blocks = with_scale(blocks, scale)
         if forms:
-            blocks = [(0, gradients.built())]
-            terms = (blocks if scale is None else with_scale(blocks, scale))[0][1]._terms
-            self.small(batch, factor).add([(name, terms)])
+            self.small(batch, factor).add([(name, blocks[0][1]._terms)])
         else:
             first = table.rows[name] * (batch.samples + 1)
             norms = table.array.tensor.part(first, (batch.samples,))
-            self._measure(name, gradients, only, arrived, factor, scale, norms)
+            self._measure(name, gradients, blocks, only, arrived, factor, scale, norms)
             running.count, running.factor = batch.samples, factor
         table.filled.add(name)
         if gradients.looped:
@@ -167,13 +169,14 @@ class Statistics:
         self,
         name: str,
         gradients: PerSample,
+        blocks: Blocks,
         built: Terms | None,
         arrived: Tensor,
         factor: float,
         scale: Tensor | None,
         norms: _native.Tensor,
     ) -> None:
-        blocks = gradients.blocks() if scale is None else with_scale(gradients.blocks(), scale)
+        """`blocks` are the gradients times `scale`."""
         running, first = self.running[name], blocks[0][1]
         has_moments = self.has_moments(name)
         is_put_off = has_moments and built is not None and scale is None and can_wait(built)
