@@ -42,15 +42,9 @@ void add_by_positions(Call& call, const Term& term, i64 samples, const T* direct
 
 template <class T>
 void add_by_forming(Call& call, const Gradients& gradients, const T* direction, double* dots) {
-  const Call::Scope scope(call);
-  const per_sample::Chunk chunk(call, gradients, 2, sizeof(T));
-  T* buffer = call.reserve<T>(chunk.samples * chunk.rows * gradients.columns);
-  per_sample::for_slices(gradients, chunk.samples, [&](const Gradients& slice, i64 first) {
-    per_sample::for_bands(gradients, chunk.rows, [&](product::Band band) {
-      const Rows formed = rows_of(call, slice, band, buffer);
-      reduce::row_dots(call, formed.view, slice.samples, formed.factor, advanced(dots, first), true,
-                       {direction + band.first_row * band.columns, kDtype<T>});
-    });
+  per_sample::for_formed<T>(call, gradients, 2, [&](const per_sample::Formed& part) {
+    reduce::row_dots(call, part.view, part.samples, 1, advanced(dots, part.first_sample), true,
+                     {direction + part.first_entry, kDtype<T>});
   });
 }
 

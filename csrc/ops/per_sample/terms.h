@@ -104,6 +104,28 @@ void for_slices(const Gradients& gradients, i64 samples, Body body) {
   }
 }
 
+// A band of some samples' gradients, with a dense row for each sample.
+struct Formed {
+  View view;
+  i64 first_entry, first_sample, samples;
+};
+
+// body(formed), for all the gradients, which pass through one buffer of a Chunk's size.
+template <class T, class Body>
+void for_formed(Call& call, const Gradients& gradients, i64 least_samples, Body body) {
+  const Call::Scope scope(call);
+  const Chunk chunk(call, gradients, least_samples, sizeof(T));
+  T* buffer = call.reserve<T>(chunk.samples * chunk.rows * gradients.columns);
+  for_slices(gradients, chunk.samples, [&](const Gradients& slice, i64 first) {
+    for_bands(gradients, chunk.rows, [&](product::Band band) {
+      const i64 samples = slice.samples;
+      form_into<T>(call, slice, {samples, samples, nullptr, band, buffer, false, nullptr});
+      body(Formed{dense_rows(buffer, band.rows * band.columns), band.first_row * band.columns,
+                  first, samples});
+    });
+  });
+}
+
 // Pointers into the workspace are null while it is being sized.
 template <class T>
 T* advanced(T* pointer, i64 count) {

@@ -107,9 +107,8 @@ GRADVAR_INLINE Lane lane_at(const CpuPlan& plan, i64 sample, i64 position) {
   const Job& job = plan.job;
   if (position >= depth_of(plan, sample)) return {0, 0, 0, true};
   if (job.source == Source::kEntries) return {sample, plan.runs.first + position, 0, false};
-  const i64 length = job.right.positions.length;
-  const i64 slot = product::first_slot(job.pieces, sample) + position / length;
-  Lane lane{product::piece_at(job.pieces, slot), position % length, 0, false};
+  const product::Spot spot = spot_at(job, sample, position);
+  Lane lane{spot.piece, spot.position, 0, false};
   if (job.source == Source::kLookup) {
     lane.row = index_at(job.left, lane.piece, lane.position);
     lane.is_empty = lane.row == job.skipped_row;

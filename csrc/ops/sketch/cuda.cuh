@@ -102,17 +102,15 @@ GRADVAR_DEVICE void locate(const Job& job, i64 sample, i64 position, i64 end, Sh
   const int lane = threadIdx.x;
   shared.weights[lane] = 0, shared.rows[lane] = 0;
   if (position >= end) return;
-  const i64 length = job.right.positions.length;
-  const i64 slot = product::first_slot(job.pieces, sample) + position / length;
-  const i64 piece = product::piece_at(job.pieces, slot);
-  double weight = product::weight_at(job.pieces, slot);
+  const product::Spot spot = spot_at(job, sample, position);
+  double weight = spot.weight;
   for (int side = 0; side < 2; ++side) {
     const View& view = side ? job.right : job.left;
-    shared.places[side][lane] = place_of(view, view.positions, position % length);
-    shared.places[side][lane].offset += piece * view.sample_stride;
+    shared.places[side][lane] = place_of(view, view.positions, spot.position);
+    shared.places[side][lane].offset += spot.piece * view.sample_stride;
   }
   if (job.source == Source::kLookup) {
-    const i64 row = index_at(job.left, piece, position % length);
+    const i64 row = index_at(job.left, spot.piece, spot.position);
     const bool is_inside = row >= 0 && row < job.count;
     shared.rows[lane] = is_inside ? row : 0;
     if (is_negated(job.map.row_signs, job.first + shared.rows[lane])) weight = -weight;
@@ -126,9 +124,7 @@ template <class T, class Body>
 GRADVAR_DEVICE void for_tables(const Job& job, int side, i64 first, i64 count, i64 shift,
                                Shared<T>& shared, Body body) {
   const View& view = side ? job.right : job.left;
-  const int bits = run_bits(count, kSharedBits);
-  for (Stretch at{0, 0, first, 0}; at.end < first + count; body(at)) {
-    at = stretch_at(at.end, first + count, bits);
+  for_stretches(first, count, kSharedBits, [&](const Stretch& at) {
     transform_into(shared, at.bits, [&](int offset) {
       Packet<T> row{};
       const i64 index = at.origin + offset;
@@ -147,7 +143,8 @@ GRADVAR_DEVICE void for_tables(const Job& job, int side, i64 first, i64 count, i
       }
       return row;
     });
-  }
+    body(at);
+  });
 }
 
 template <class T>

@@ -12,14 +12,6 @@ constexpr i64 kTableBytes = 384 << 10;  // of all steps. Draws jump about in the
 constexpr i64 kEnoughTasks = 64;
 constexpr i64 kLongestPart = 256;  // in steps, which bounds a task's time and its float32 sums
 
-template <class Body>
-void for_stretches(i64 first, i64 count, int most_bits, Body body) {
-  const int bits = run_bits(count, most_bits);
-  for (Stretch at{0, 0, first, 0}; at.end < first + count;) {
-    body(at = stretch_at(at.end, first + count, bits));
-  }
-}
-
 // Each patch picks all the draws again, so a run is about as long as the sketch.
 std::vector<Patch> patches_of(const Job& job) {
   const int bits = std::clamp(fwht::ceil_log2(job.size), 11, 16);
@@ -63,7 +55,7 @@ void run_on_cpu(Call& call, const Job& job) {
     plan.runs = runs_of(job, patches[0].columns.bits);
     depth = plan.runs.count;
   }
-  // One row more than they need keeps the tables, and the sums, in different sets of the cache.
+  // A little more than they need keeps the tables, and the sums, in different sets of the cache.
   for (const Patch& patch : patches) {
     plan.left_stride = std::max(plan.left_stride, ((1LL << patch.rows.bits) + 4) * lanes);
     plan.right_stride = std::max(plan.right_stride, ((1LL << patch.columns.bits) + 4) * lanes);

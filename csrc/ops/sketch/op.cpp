@@ -41,8 +41,8 @@ Map checked_map(const gradvar_leaf& leaf, u64 seed, i64 covered) {
     more *= leaf.shape[axis];
     if (more + entries / more < rows + entries / rows) rows = more;
   }
-  return {rows,         entries / rows, fwht::ceil_log2(rows), fwht::ceil_log2(entries / rows),
-          word(key, 0), word(key, 1),   word(key, 2)};
+  const i64 columns = entries / rows;
+  return {columns, fwht::ceil_log2(columns), word(key, 0), word(key, 1), word(key, 2)};
 }
 
 // Costs are in multiply-adds of a matrix product. This is that of reading and transforming.
@@ -93,17 +93,8 @@ void add_leaf(Call& call, const Gradients& gradients, const Job& leaf) {
   if (const Term* stored = formed.stored(); stored && !formed.scale.data) {
     return add_entries(stored->left, stored->factor, 0, 0, leaf.samples);
   }
-  const Call::Scope scope(call);
-  const per_sample::Chunk chunk(call, formed, 1, sizeof(T));
-  T* buffer = call.reserve<T>(chunk.samples * chunk.rows * formed.columns);
-  per_sample::for_slices(formed, chunk.samples, [&](const Gradients& slice, i64 first_sample) {
-    per_sample::for_bands(formed, chunk.rows, [&](product::Band band) {
-      const i64 samples = slice.samples;
-      per_sample::form_into<T>(call, slice,
-                               {samples, samples, nullptr, band, buffer, false, nullptr});
-      add_entries(dense_rows(buffer, band.rows * band.columns), 1, band.first_row * band.columns,
-                  first_sample, samples);
-    });
+  per_sample::for_formed<T>(call, formed, 1, [&](const per_sample::Formed& part) {
+    add_entries(part.view, 1, part.first_entry, part.first_sample, part.samples);
   });
 }
 

@@ -21,8 +21,8 @@ GRADVAR_INLINE u64 word(u64 key, u64 counter) {
 // A leaf as a matrix, whose entry (r, c) has the padded index r << column_bits | c. A draw is a
 // word: its low bits are a padded index of the transformed matrix, and its highest is its sign.
 struct Map {
-  i64 rows, columns;
-  int row_bits, column_bits;
+  i64 columns;
+  int column_bits;
   u64 draws, row_signs, column_signs;  // keys
 };
 
@@ -79,11 +79,21 @@ GRADVAR_INLINE int run_bits(i64 length, int most_bits) {
   return greater(kWordBits, lesser(fwht::ceil_log2(length), most_bits));
 }
 
-// From `first` to the end of its run, or to `end`.
-GRADVAR_INLINE Stretch stretch_at(i64 first, i64 end, int bits) {
-  end = lesser(end, ((first >> bits) + 1) << bits);
-  while (bits > kWordBits && first >> (bits - 1) == (end - 1) >> (bits - 1)) --bits;
-  return {first >> bits << bits, first, end, bits};
+// body(stretch), for those into which `count` indices from `first` on are cut.
+template <class Body>
+GRADVAR_INLINE void for_stretches(i64 first, i64 count, int most_bits, Body body) {
+  const int longest = run_bits(count, most_bits);
+  for (i64 at = first, end; at < first + count; at = end) {
+    int bits = longest;
+    end = lesser(first + count, ((at >> bits) + 1) << bits);
+    while (bits > kWordBits && at >> (bits - 1) == (end - 1) >> (bits - 1)) --bits;
+    body(Stretch{at >> bits << bits, at, end, bits});
+  }
+}
+
+// Where a position of one sample, counted over all its pieces, lies in the views.
+GRADVAR_INLINE product::Spot spot_at(const Job& job, i64 sample, i64 position) {
+  return product::spot_of({sample, position}, job.pieces, {}, job.right.positions.length);
 }
 
 GRADVAR_INLINE i64 padded_index(const Map& map, i64 entry) {
