@@ -146,6 +146,13 @@ def test_activations_keep_their_relative_accuracy(backend, activation, dtype, z)
     check(backend, net, "square", "sign", single_pass(net, "square", "sign"))
 
 
+@pytest.mark.parametrize("gains", [(8, 1, 1), (1e20, 1e-20, 1), (1e12, 1e12, 1e-24)])
+def test_a_deep_relu_network_at_any_scale(backend, gains):
+    net = make_network([7, 20, 20, 1], dtype=np.float32)
+    scaled = [np.float32(gain) * matrix for gain, matrix in zip(gains, net.weights, strict=True)]
+    check(backend, gradvar.MLP(scaled, net.biases), "hinge", "sign")
+
+
 def test_many_equal_units_do_not_drift(backend):
     width = 4000 if backend.name == "emulator" else 100_000
     weights = [np.full((width, 10), 0.1, np.float32), np.full((1, width), 0.3, np.float32)]

@@ -24,6 +24,7 @@ VALUES = {
     "scaled ternary": [-0.1, 0, 0.1],
     "tenths": [-0.7, -0.3, -0.2, -0.1, 0, 0.1, 0.2, 0.3, 0.5, 1],
     "thirds": [-1, -2 / 3, -1 / 3, 1 / 3, 2 / 3, 3],
+    "int8": np.float32([-127, -64, -37, -27, 0, 27, 37, 64, 127]) * np.float32(0.0061),
     "tie-breakers": [-1, -0.5, 0.5, 1, 1e-17, -1e-17, 3e-36, -3e-36],
 }
 kinds = st.sampled_from(list(VALUES))
@@ -123,6 +124,63 @@ def swept(kind, dtype, encoding):
 def test_the_hinge_sweep(backend, kind, dtype, encoding):
     net, truth = swept(kind, dtype, encoding)
     check_variance(backend, net, "hinge", encoding, truth)
+
+
+def whole_numbers(array, shift):
+    return np.vectorize(lambda x: int(Fraction(float(x)) * 2**shift), [object])(array)
+
+
+@functools.cache
+def wide(widths, kind, dtype, encoding):
+    """A network with many vectors of units, and the summands of its points, with the sides taken
+    in integers. A typical output is 1 on paper."""
+    rng, values = np.random.default_rng(len(kind)), np.array(VALUES[kind])
+    weights = [rng.choice(values, (out, inputs)).astype(dtype) for inputs, out in pairwise(widths)]
+    biases = [rng.choice(values, out).astype(dtype) for out in widths[1:]]
+    bits = reference.cube(widths[0])
+    outputs = reference.output_gradients(weights, biases, "relu", bits[::61], encoding)[0]
+    biases[-1] += dtype(1 - np.sort(outputs)[len(outputs) // 2])
+
+    step = max(Fraction(float(x)).denominator for x in [*values.astype(dtype), *biases[-1]])
+    inputs, shift = [1.0 - 2 * bits if encoding == "sign" else 1.0 * bits], step.bit_length() - 1
+    z = whole_numbers(biases[0], shift)[None]
+    for column in whole_numbers(weights[0], shift).T:
+        z = np.vstack([z + column, z - column] if encoding == "sign" else [z, z + column])
+    gates = []
+    for layer in range(1, len(weights)):
+        gates.append(z > 0)
+        z = np.where(gates[-1], z, 0)
+        inputs.append((z / step**layer).astype(float))
+        z = z @ whole_numbers(weights[layer], shift).T
+        z += whole_numbers(biases[layer], shift * (layer + 1))
+    delta, norms = np.ones((len(bits), 1)), 0
+    for layer in reversed(range(len(weights))):
+        norms += np.square(delta).sum(1) * (np.square(inputs[layer]).sum(1) + 1)
+        delta = delta @ np.float64(weights[layer]) * (gates[layer - 1] if layer else 0)
+    slopes = np.where(abs(z[:, 0]) < step ** len(weights), 1, 0.25)
+    return gradvar.MLP(weights, biases), np.stack([slopes * norms, norms], axis=1)
+
+
+@only(CPUS)
+@pytest.mark.parametrize(("dtype", "encoding"), [(np.float32, "binary"), (np.float64, "sign")])
+@pytest.mark.parametrize("kind", ["tenths", "int8", "tie-breakers"])
+def test_a_wide_sweep(backend, kind, dtype, encoding):
+    net, summands = wide((15, 70, 1), kind, dtype, encoding)
+    got = gradvar.parity_variance(15, net, encoding=encoding, device=backend.device)
+    assert got == pytest.approx(summands[1:, 0].sum() / 4**15, rel=TOLERANCE[dtype] / 30, abs=0)
+
+
+@only(CPUS)
+@pytest.mark.parametrize(("dtype", "encoding"), [(np.float32, "sign"), (np.float64, "binary")])
+@pytest.mark.parametrize("kind", ["scaled ternary", "tenths", "int8"])
+@pytest.mark.parametrize("widths", [(8, 135, 53, 1), (8, 20, 70, 9, 20, 1)])
+def test_wide_layers(backend, widths, kind, dtype, encoding):
+    net, summands = wide(widths, kind, dtype, encoding)
+    kernels = Kernels(Problem(snapshot(net)[0], "hinge", encoding), named_device(backend.device))
+    got = kernels.summands(np.arange(256, dtype=np.uint64)[:, None], None)
+    np.testing.assert_allclose(got, summands, TOLERANCE[dtype])
+    got = gradvar.parity_variance(8, net, encoding=encoding, device=backend.device)
+    assert got == pytest.approx(summands[1:, 0].sum() / 4**8, rel=TOLERANCE[dtype], abs=0)
 
 
 def counted(weights, bias):

@@ -4,22 +4,59 @@
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 #include "ops/parity/exact.h"
+#include "ops/parity/range_jobs.h"
 #include "ops/parity/spectrum_jobs.h"
 
 namespace gradvar {
 namespace parity {
 
 // sums[x] = what `bits` coordinates with these weights add to a unit when they spell x.
-template <class T>
-GRADVAR_INLINE void tabulate(const T* weights, Encoding encoding, int bits, double* sums) {
+template <class T, class Sum>
+GRADVAR_INLINE void tabulate(const T* weights, Encoding encoding, int bits, Sum* sums) {
   sums[0] = 0;
   for (int i = 0; i < bits; ++i) {
-    const double weight = weights[i];
+    const Sum weight = weights[i];
     for (int x = 0; x < 1 << i; ++x) {
       sums[x + (1 << i)] = sums[x] + input_value(encoding, true) * weight;
       sums[x] += input_value(encoding, false) * weight;
     }
   }
+}
+
+// ---- Ties
+
+// A first layer's z is a whole multiple of its unit's lowest bit. Where it is in doubt that
+// multiple is small, so the same sum in integers that wrap around has its sign.
+struct Residues {
+  u64 bias, weights[64];
+  int bits_needed;  // of such an integer
+};
+
+template <class T>
+GRADVAR_INLINE Residues residues_of(const Unit<T>& unit, const Doubt& doubt) {
+  const int lowest = span_of(unit).lowest;
+  const auto residue_of = [=](double value) {
+    const u64 size = bits_from(binary(value), lowest);
+    return value < 0 ? 0 - size : size;
+  };
+  const int bits = doubt.window < infinity() ? highest_bit(doubt.window) + 2 - lowest : kNoBit;
+  Residues residues{residue_of(unit.bias), {}, bits};
+  for (int i = 0; i < unit.d; ++i) residues.weights[i] = residue_of(unit.weights[i]);
+  return residues;
+}
+
+constexpr int kMostDigits = 32;  // of a value in cpu_exact.h
+
+// Room for vectors of the digits that typed or quantised weights have, within a limit.
+template <class T>
+GRADVAR_INLINE i64 exact_scratch_limbs(const Network& net) {
+  constexpr i64 kVectorLimbs = 16, kLimit = 1 << 21;
+  i64 buffers[2] = {};
+  for (int layer = 0; layer < net.layers && has_kinks(net); ++layer) {
+    const i64 digits = lesser<i64>(1 + layer * (sizeof(T) == 4 ? 2 : 4), kMostDigits);
+    buffers[layer % 2] = greater(buffers[layer % 2], net.widths[layer] * digits * kVectorLimbs);
+  }
+  return greater(exact_limbs<T>(net), lesser(buffers[0] + buffers[1], kLimit));
 }
 
 // ---- One hidden ReLU layer
@@ -36,6 +73,22 @@ struct Chunk {
   double sign, step;       // one fixed-point count is `step` of output
 };
 
+// The residues' table has a row for each value of each of these three fields of a point's index,
+// then one for each later coordinate, and then the biases.
+constexpr int kStripBits = 5, kStrip = 1 << kStripBits, kStrips = kColumns / kStrip;
+constexpr int kFieldRows = kStrip + kStrips + kRows;
+
+template <class T>
+struct ResidueOf {
+  using Type = u64;
+};
+template <>
+struct ResidueOf<float> {
+  using Type = unsigned;
+};
+template <class T>
+using Residue = typename ResidueOf<T>::Type;
+
 // Units are reordered into chunks, and padded with ones that are never active.
 template <class T>
 struct SweepTables {
@@ -43,18 +96,19 @@ struct SweepTables {
   int d, units, chunk_count, rows;
   Encoding encoding;
   Chunk* chunks;
-  double* weights;     // [coordinate][unit]
-  double* biases;      // [unit]
-  double* middle;      // [row][unit]: what the row's bits add to the pre-activation
-  T* low;              // [column][unit]: what the column's bits add, less the lowering
-  int* numbers;        // [unit]: its place in the network, or -1 for padding
-  T* windows;          // [unit]: of doubt
-  double* reaches;     // [unit]
-  T* head;             // [unit]: the output weight u
-  T* head_squared;     // [unit]
-  double* magnitudes;  // [unit]: |u|
-  double* floors;      // [unit]: the least of |u| low
-  double* spans;       // [unit]: the greatest of |u| low, less the floor
+  double* weights;       // [coordinate][unit]
+  double* biases;        // [unit]
+  double* middle;        // [row][unit]: what the row's bits add to the pre-activation
+  T* low;                // [column][unit]: what the column's bits add, less the lowering
+  int* numbers;          // [unit]: its place in the network, or -1 for padding
+  T* windows;            // [unit]: of doubt
+  Residue<T>* residues;  // [kFieldRows and on][unit]
+  T* residue_windows;    // [unit]: the window if the residues settle it, and otherwise -1
+  T* head;               // [unit]: the output weight u
+  T* head_squared;       // [unit]
+  double* magnitudes;    // [unit]: |u|
+  double* floors;        // [unit]: the least of |u| low
+  double* spans;         // [unit]: the greatest of |u| low, less the floor
   // [column / 32 % 8][unit][column % 32][column / 256]: (|u| low - floor) / step, rounded. Two
   // columns share a 32-bit word, so sums are widened by a mask and a shift.
   short* levels;
@@ -92,20 +146,23 @@ struct RowList {
 // ---- Any network
 
 constexpr int kLargestTile = 64, kTileBytes = 256;  // points and a row, over all instruction sets
+constexpr int kRowSlack = 5;                        // a product writes whole register tiles
 
 template <class T>
 struct LayersJob {
   const Network* network;
   Points points;
-  int widest;
+  int widest;    // of the hidden layers' inputs, and the slack
+  bool narrows;  // with kinks: whether the last hidden layer and the way back may be in T
   const T* transposed[kMaxLayers];  // of the weights between hidden layers
   Sums* summands;                   // [point], for listed points
   Tap tap;
 };
 
 struct LayersScratch {
-  void* matrices;  // [2 widest + all hidden units][tile]
-  void* biases;    // [first layer's unit]
+  void* matrices;  // [2 or 3 widest + all hidden units][tile]
+  double* column;  // [widest, or the first layer's unit]
+  u64* live;       // a bit for each hidden unit, and a spare word for each layer
   Limb* limbs;
 };
 

@@ -22,6 +22,11 @@ GRADVAR_INLINE Vector<T> positive_part(Vector<T> z) {
   return z < 0 ? Vector<T>{} : z;
 }
 
+template <class T>
+GRADVAR_INLINE Vector<T> sizes_of(Vector<T> values) {
+  return bit_cast<Vector<T>>(bit_cast<Bits<T>>(values) & ~bit_cast<Bits<T>>(splat(T(-0.0))));
+}
+
 // The lesser, where y is not negative: one instruction, since as unsigned integers those are in
 // order and come first.
 template <class T>

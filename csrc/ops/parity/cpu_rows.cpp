@@ -12,22 +12,31 @@ using namespace parity;
 
 struct Column {
   double value;
+  u64 residue;
   int ones;
 };
 
-// Each coordinate doubles the list, by a merge from the top down.
+// Each coordinate doubles the list, by a merge from the top down. Residues order the values that
+// are within `window` of each other.
 template <class T>
-void sort_columns(const T* weights, Encoding encoding, Column* columns) {
-  columns[-1] = {-infinity(), 0};
-  columns[0] = {0, 0};
+void sort_columns(const T* weights, const u64* residues, double window, Encoding encoding,
+                  Column* columns) {
+  columns[-1] = {-infinity(), 0, 0};
+  columns[0] = {0, 0, 0};
   for (int i = 0; i < kColumnBits; ++i) {
     const bool rises = input_value(encoding, true) * weights[i] >= 0;
     const double low = input_value(encoding, !rises) * weights[i],
                  high = input_value(encoding, rises) * weights[i];
+    const u64 low_residue = input_value(encoding, !rises) * residues[i],
+              high_residue = input_value(encoding, rises) * residues[i];
     for (int a = (1 << i) - 1, b = a; a >= 0;) {
       const double lower = columns[a].value + low, upper = columns[b].value + high;
-      const int takes_upper = upper >= lower;
-      columns[a + b + 1] = {greater(lower, upper),
+      const u64 of_lower = columns[a].residue + low_residue,
+                of_upper = columns[b].residue + high_residue;
+      const int takes_upper = magnitude(upper - lower) <= window
+                                  ? static_cast<i64>(of_upper - of_lower) >= 0
+                                  : upper >= lower;
+      columns[a + b + 1] = {greater(lower, upper), takes_upper ? of_upper : of_lower,
                             columns[takes_upper ? b : a].ones + (takes_upper == rises)};
       b -= takes_upper;
       a -= 1 - takes_upper;
@@ -48,11 +57,12 @@ class Pieces {
     const double top = columns[kColumns - 1].value;
     scale_ = (kBuckets - 1) / greater(top - least_, 1e-300);
     int k = kEnd;
-    knots_[k] = infinity();
+    knots_[k] = infinity(), residues_[k] = 0;
     Piece piece = pieces_[k] = {top, 0, 0, 0};
     for (int i = kColumns - 1; i >= 0; --i) {
-      const double value = columns[i].value, step = piece.origin - value;
-      k -= value != knots_[k];
+      const double value = lesser(columns[i].value, piece.origin), step = piece.origin - value;
+      k -= value != knots_[k] || columns[i].residue != residues_[k];
+      residues_[k] = columns[i].residue;
       piece = {
           value,
           piece.constant + step * (piece.slope + step * piece.count) + per_one * columns[i].ones,
@@ -79,17 +89,25 @@ class Pieces {
     return firsts_[bucket] + (knots_[firsts_[bucket]] <= cut);
   }
   double knot(i64 k) const { return knots_[k]; }
+
+  // From the first knot above the cut, goes on down past those that are above it in truth.
+  i64 settled(i64 k, double cut, u64 residue, double window) const {
+    while (cut - knots_[k - 1] <= window && static_cast<i64>(residues_[k - 1] - residue) > 0) --k;
+    return k;
+  }
   const Piece& piece(i64 k) const { return pieces_[k]; }
 
  private:
   static constexpr int kEnd = kColumns + 1, kBuckets = 8192;
 
   double knots_[kEnd + 1], least_, scale_;
+  u64 residues_[kEnd + 1];
   Piece pieces_[kEnd + 1];
   short firsts_[kBuckets + kLanes<short>];
 };
 
-// The sum of |x|^2 + 1 over the row's points where the unit is active by too little to be seen.
+// The sum of |x|^2 + 1 over the row's points where the unit is active by too little to be seen, for
+// weights that span too many bits for their residues.
 template <class T>
 __attribute__((noinline)) double missed_factors(const Unit<T>& unit, const Doubt& doubt, u64 corner,
                                                 double cut) {
@@ -125,12 +143,22 @@ double row_totals(const Network& net, i64 index, const RowList& list) {
       unit.bias + partial_input(unit.weights, net.encoding, corner, kPassBits, unit.d);
   for (double& part : upper) part = doubt.lowering - fixed - part;
 
+  Residues residues = residues_of(unit, doubt);
+  const bool has_residues = residues.bits_needed < 64;
+  if (!has_residues) residues = {};
+  u64 lower_residues[1 << kHalf], upper_residues[1 << kHalf], fixed_residue = residues.bias;
+  tabulate(residues.weights + kColumnBits, net.encoding, kHalf, lower_residues);
+  tabulate(residues.weights + kColumnBits + kHalf, net.encoding, kHalf, upper_residues);
+  for (int i = kPassBits; i < unit.d; ++i)
+    fixed_residue += input_value(net.encoding, corner >> i & 1) * residues.weights[i];
+
   const double head = static_cast<const T*>(net.weights[1])[index];
   const auto factor = [&](int ones) { return input_factor(net.encoding, unit.d, ones); };
   const double per_one = head * head * (factor(1) - factor(0));
   const double least = head * head * factor(__builtin_popcountll(list.corner));
   Column columns[kColumns + 1];
-  sort_columns(weights, net.encoding, columns + 1);
+  sort_columns(weights, residues.weights, has_residues ? doubt.window : -1, net.encoding,
+               columns + 1);
   const Pieces pieces(columns + 1, per_one);
 
   double total = 0;
@@ -150,13 +178,19 @@ double row_totals(const Network& net, i64 index, const RowList& list) {
       const double cut = cuts[i];
       i64 k = pieces.guess(cut, buckets[i]);
       while (__builtin_expect(pieces.knot(k) <= cut, 0)) ++k;
+      if (__builtin_expect(cut - pieces.knot(k - 1) <= doubt.window, 0)) {
+        const u64 listed = list.rows[first + i], row = first_row + listed;
+        if (has_residues) {
+          const u64 shared =
+              fixed_residue + upper_residues[row >> kHalf] + lower_residues[row % (1 << kHalf)];
+          k = pieces.settled(k, cut, 0 - shared, doubt.window);
+        } else {
+          total += head * head * missed_factors(unit, doubt, list.corner + listed * kColumns, cut);
+        }
+      }
       const Piece& piece = pieces.piece(k);
       const double gap = piece.origin - cut;
       part += piece.constant + gates[i] * piece.count + gap * (piece.slope + gap * piece.count);
-      if (__builtin_expect(cut - pieces.knot(k - 1) <= doubt.window, 0)) {
-        const u64 row = list.corner + list.rows[first + i] * kColumns;
-        total += head * head * missed_factors(unit, doubt, row, cut);
-      }
     }
     total += part;
   }

@@ -6,7 +6,8 @@
 // that bound of the margin has p worked out in full, and only a point on the wanted side has |g|^2.
 // A row that is mostly on that side is left to cpu_rows.cpp, less its points on the other side.
 #include "ops/parity/cpu.h"
-#include "ops/parity/cpu_kinks.h"
+#include "ops/parity/cpu_exact.h"
+#include "ops/parity/cpu_wanted.h"
 
 namespace gradvar::GRADVAR_ISA {
 namespace {
@@ -91,10 +92,10 @@ GRADVAR_INLINE void estimate_tile(const SweepTables<T>& tables, const int* thres
 template <class T>
 constexpr int kRun = 64 * kLanes<T>;
 
-// The output in float64, and on its true side of the margin.
+// The output in float64.
 template <class T>
-double careful_output(const SweepTables<T>& tables, const SweepScratch<T>& scratch, u64 index) {
-  const i64 units = tables.units, column = index % kColumns, row = index / kColumns % tables.rows;
+double careful_output(const SweepTables<T>& tables, const SweepScratch<T>& scratch, int offset) {
+  const i64 units = tables.units, column = offset % kColumns, row = offset / kColumns;
   Vector<double> output{};
   for (i64 j = 0; j < units; j += kLanes<double>) {
     Vector<double> z = load(scratch.top + j) + load(tables.middle + row * units + j);
@@ -104,11 +105,8 @@ double careful_output(const SweepTables<T>& tables, const SweepScratch<T>& scrat
     }
     output += load_wide(tables.head + j) * positive_part<double>(z);
   }
-  return settled_output<T>(*tables.network, bits_of(index), tables.output_bias + sum(output),
-                           scratch.limbs);
+  return tables.output_bias + sum(output);
 }
-
-using Marks = u64[kRows][kColumns / 64];
 
 // Marks the group's points on the wanted side, and lists those whose estimate does not tell.
 template <class T>
@@ -138,7 +136,23 @@ double mark_unsure(const SweepTables<T>& tables, const SweepScratch<T>& scratch,
                    bool inside, const unsigned short* unsure, int count, Marks& marks) {
   constexpr int kTogether = 4;  // to hide the latency of L2 and of a multiply-add
   const i64 units = tables.units;
+  const Network& net = *tables.network;
   double overflow = 0;
+  const auto mark = [&](int offset, double output) {
+    overflow += 0 * output;
+    const u64 is_wanted = (__builtin_fabs(output) < 1) == inside;
+    marks[offset / kColumns][offset % kColumns / 64] |= is_wanted << offset % 64;
+  };
+  int tied[ExactPoints<T>::kMost], tie_count = 0;
+  double tied_outputs[ExactPoints<T>::kMost];
+  const auto settle_ties = [&] {
+    ExactPoints<T>(net, scratch.limbs)
+        .evaluate(
+            tie_count, 1, [&](int lane, int i) -> bool { return (corner + tied[lane]) >> i & 1; },
+            tied_outputs, [](int, i64) { return true; }, [](int, i64, int, bool) {});
+    for (int lane = 0; lane < tie_count; ++lane) mark(tied[lane], tied_outputs[lane]);
+    tie_count = 0;
+  };
   for (int done = 0; done < count; done += kTogether) {
     const T *low[kTogether], *cuts[kTogether];
     double outputs[kTogether];
@@ -159,113 +173,20 @@ double mark_unsure(const SweepTables<T>& tables, const SweepScratch<T>& scratch,
     }
     for (int p = 0; p < lesser(kTogether, count - done); ++p) {
       const int offset = unsure[done + p];
-      if (!settle_output(*tables.network, outputs[p], tables.output_error)) {
-        outputs[p] = careful_output(tables, scratch, corner + offset);
+      double output = outputs[p];
+      if (settle_output(net, output, tables.output_error) ||
+          (sizeof(T) == 4 && settle_output(net, output = careful_output(tables, scratch, offset),
+                                           output_error<double>(net, net.widths[1] + 4)))) {
+        mark(offset, output);
+        continue;
       }
-      overflow += 0 * outputs[p];
-      const u64 is_wanted = (__builtin_fabs(outputs[p]) < 1) == inside;
-      marks[offset / kColumns][offset % kColumns / 64] |= is_wanted << offset % 64;
+      tied[tie_count] = offset, tied_outputs[tie_count] = output;
+      if (++tie_count == ExactPoints<T>::kMost) settle_ties();
     }
   }
+  if (tie_count) settle_ties();
   return overflow;
 }
-
-// Points of one group whose |g|^2 is wanted.
-template <class T>
-class Wanted {
- public:
-  static constexpr int kMost = 96;  // additions in T before they move to float64
-
-  Wanted(const SweepTables<T>& tables, const T* cuts, u64 corner)
-      : tables_(tables), cuts_(cuts), corner_(corner) {}
-
-  // Of the marked points in some rows. A strip of columns at a time keeps its part of `low` in L1.
-  double total(const Marks& marks, unsigned rows) {
-    constexpr int kStrip = 32;
-    const i64 units = tables_.units;
-    const int least = input_factor(tables_.encoding, tables_.d, __builtin_popcountll(corner_));
-    const int step = input_factor(tables_.encoding, 0, 1) - input_factor(tables_.encoding, 0, 0);
-    int count = 0;
-    for (int first = 0; first < kColumns; first += kStrip) {
-      for (unsigned left = rows; left; left &= left - 1) {
-        const int row = __builtin_ctz(left);
-        for (auto strip = static_cast<unsigned>(marks[row][first / 64] >> first % 64); strip;
-             strip &= strip - 1) {
-          const int column = first + __builtin_ctz(strip), offset = row * kColumns + column;
-          points_[count++] = {tables_.low + column * units, cuts_ + row * units,
-                              T(least + step * __builtin_popcount(offset)), offset};
-        }
-        if (count > kMost - kStrip) flush(count), count = 0;
-      }
-    }
-    if (count) flush(count);
-    for (double norm : norms_) rest_ += norm;
-    return rest_;
-  }
-
- private:
-  struct Point {
-    const T *low, *cuts;
-    T factor;
-    int offset;
-  };
-
-  __attribute__((noinline)) void flush(int count) {
-    count_ = count;
-    constexpr int kVectors = kRegisters / 8;
-    int j = 0;
-    for (; j + kVectors * kLanes<T> <= tables_.units; j += kVectors * kLanes<T>)
-      add_units<kVectors>(j);
-    if (kVectors > 2 && j + 2 * kLanes<T> <= tables_.units) add_units<2>(j), j += 2 * kLanes<T>;
-    if (j < tables_.units) add_units<1>(j);
-    rest_ += count_;  // the output's bias
-  }
-
-  // Lanes run across units.
-  template <int Vectors>
-  GRADVAR_MEMBER void add_units(i64 first) {
-    Vector<T> squares[Vectors] = {}, factors[Vectors] = {}, nearest[Vectors], run{};
-    GRADVAR_UNROLL for (auto& each : nearest) each = splat(static_cast<T>(infinity()));
-    for (const Point* point = points_; point < points_ + count_; ++point) {
-      const T *low = point->low + first, *cuts = point->cuts + first;
-      const Vector<T> factor = splat(point->factor);
-      GRADVAR_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Vector<T> y = load(cuts + v * kLanes<T>) - load(low + v * kLanes<T>);
-        const auto active = y < 0;
-        squares[v] = active ? squares[v] + y * y : squares[v];
-        factors[v] = active ? factors[v] + factor : factors[v];
-        nearest[v] = nearest_inactive<T>(nearest[v], y);
-      }
-    }
-    u64 doubted = 0;
-    GRADVAR_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const i64 j = first + v * kLanes<T>;
-      run += squares[v] + factors[v] * load(tables_.head_squared + j);
-      doubted |= lanes_in_doubt(nearest[v], load(tables_.windows + j)) << v * kLanes<T>;
-    }
-    accumulate(norms_, run);
-    for (; doubted; doubted &= doubted - 1) add_missed(first + __builtin_ctzll(doubted));
-  }
-
-  // Where the unit is active by too little to be seen.
-  __attribute__((noinline)) void add_missed(i64 j) {
-    const Unit<T> unit = first_layer_unit<T>(*tables_.network, tables_.numbers[j]);
-    for (const Point* point = points_; point < points_ + count_; ++point) {
-      const T y = point->cuts[j] - point->low[j];
-      if (y >= 0 && y <= tables_.windows[j] &&
-          is_active(unit, tables_.reaches[j], bits_of(corner_ + point->offset))) {
-        rest_ += 1.0 * tables_.head_squared[j] * point->factor;
-      }
-    }
-  }
-
-  const SweepTables<T>& tables_;
-  const T* cuts_;
-  u64 corner_;
-  Point points_[kMost];
-  int count_ = 0;
-  double norms_[kLanes<T>] = {}, rest_ = 0;
-};
 
 }  // namespace
 

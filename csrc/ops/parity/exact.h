@@ -69,6 +69,14 @@ GRADVAR_INLINE int limbs_of(const LayerRange& range) {
   return (range.highest - range.lowest) / 32 + 1;
 }
 
+// The nearest value to `output` that is at least 1, within the margin, or at most -1, for a `side`
+// of 1, 0 or -1. Only the hinge has sides, and an overflow has to be seen.
+GRADVAR_INLINE double on_side(const Network& net, double output, int side) {
+  constexpr double kInside = 1 - kRounding<double>;
+  if (net.loss != Loss::kHinge || output - output != 0) return output;
+  return side ? side * greater(side * output, 1.0) : greater(lesser(output, kInside), -kInside);
+}
+
 // Calls report(layer, unit, is_active) for the hidden units, and gives `output` back, moved by no
 // more than its error to the true side of 1 and of -1. Only the worker with `first` = 0 gets that.
 //
@@ -99,12 +107,10 @@ GRADVAR_INLINE double evaluate_exactly(const Network& net, Bit bit, double outpu
       }
       if (layer + 1 < net.layers) {
         report(layer, unit, sign_of(z) > 0);
-      } else if (net.loss == Loss::kHinge && output - output == 0) {
+      } else {
         const int sign = sign_of(z);
         add_product(z, -sign, lowest, 1, one);
-        constexpr double kInside = 1 - kRounding<double>;
-        output = sign && sign * sign_of(z) >= 0 ? sign * greater(sign * output, 1.0)
-                                                : greater(lesser(output, kInside), -kInside);
+        output = on_side(net, output, sign * sign_of(z) >= 0 ? sign : 0);
       }
     }
   }

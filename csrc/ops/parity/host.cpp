@@ -17,6 +17,22 @@ PointValues relu_at(const Network& net, u64 index) {
   return {part.output + *static_cast<const T*>(net.biases[1]), part.norm + 1};
 }
 
+// Whether float32 will do for the last hidden layer of a ReLU network and the way back. No square
+// may leave its range, and the bound on its error must leave few outputs in doubt.
+bool suits_float32(const Network& net) {
+  const int last = net.layers - 1;
+  if (last == 0) return false;
+  const double depth = net.widths[last - 1];
+  if (net.loss == Loss::kHinge && depth * net.widths[last] > 0x1p26) return false;
+  double reach = std::sqrt(net.widths[0]);
+  for (int layer = 0; layer <= last; ++layer) {
+    const LayerRange& range = net.ranges[layer];
+    reach =
+        std::max(reach, std::sqrt(net.widths[layer + 1]) * (range.row_norm * reach + range.bias));
+  }
+  return reach < 1e15;
+}
+
 void write(const Output& output, Sums sums) {
   output.result[0] = sums.signal * output.scale;
   output.result[1] = sums.norm * output.scale;
@@ -58,24 +74,29 @@ void run_relu(Call& call, const Network& net, Subcube cube, const Output& output
 
 template <class T>
 void run_layers(Call& call, const Network& net, const Points& points, const Output& output) {
-  constexpr i64 kMaxTasks = 4096;
+  constexpr i64 kMaxTasks = 1024;
   const auto kernel = GRADVAR_DISPATCH(evaluate_layers<T>);
   const i64 per_task = round_up(ceil_div(points.count, kMaxTasks), kLargestTile);
   const i64 tasks = ceil_div(points.count, per_task);
   const Team team = call.team(tasks);
-  const LayerSizes sizes(net);
-  LayersJob<T> job{&net, points, sizes.widest, {}, output.summands, output.tap};
+  const int widest =
+      kRowSlack + *std::max_element(net.widths, net.widths + std::max(net.layers - 1, 1));
+  const i64 hidden_units = LayerSizes(net).hidden_units;
+  const i64 scratch_rows = (2LL + (has_kinks(net) && sizeof(T) == 4)) * widest + hidden_units;
+  LayersJob<T> job{&net, points, widest, false, {}, output.summands, output.tap};
   T* transposed[kMaxLayers] = {};
   for (int layer = 1; layer + 1 < net.layers; ++layer) {
     job.transposed[layer] = transposed[layer] =
         call.reserve<T>(static_cast<i64>(net.widths[layer]) * net.widths[layer + 1]);
   }
-  const auto matrices = call.reserve_per_thread<char>(team, sizes.scratch_rows() * kTileBytes);
-  const auto biases = call.reserve_per_thread<double>(team, net.widths[1]);
-  const auto limbs = call.reserve_per_thread<Limb>(team, exact_limbs<T>(net));
+  const auto matrices = call.reserve_per_thread<char>(team, scratch_rows * kTileBytes);
+  const auto spare_columns = call.reserve_per_thread<double>(team, std::max(widest, net.widths[1]));
+  const auto live = call.reserve_per_thread<u64>(team, hidden_units / 64 + net.layers);
+  const auto limbs = call.reserve_per_thread<Limb>(team, exact_scratch_limbs<T>(net));
   Sums* partial = call.reserve<Sums>(tasks);
   if (!call.ready()) return;
 
+  job.narrows = sizeof(T) == 4 && has_kinks(net) && suits_float32(net);
   for (int layer = 1; layer + 1 < net.layers; ++layer) {
     const i64 rows = net.widths[layer + 1], columns = net.widths[layer];
     const T* weights = static_cast<const T*>(net.weights[layer]);
@@ -88,8 +109,10 @@ void run_layers(Call& call, const Network& net, const Points& points, const Outp
     }
   }
   parallel_for(team, tasks, [&](i64 task, const Worker& worker) {
-    partial[task] = kernel(job, {own(matrices, worker), own(biases, worker), own(limbs, worker)},
-                           task * per_task, std::min(points.count, (task + 1) * per_task), worker);
+    partial[task] = kernel(
+        job,
+        {own(matrices, worker), own(spare_columns, worker), own(live, worker), own(limbs, worker)},
+        task * per_task, std::min(points.count, (task + 1) * per_task), worker);
   });
   if (!output.result) return;
   Sums sums{0, 0};

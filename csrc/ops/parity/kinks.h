@@ -194,7 +194,7 @@ GRADVAR_INLINE bool settle_output(const Network& net, double& output, double err
   return true;
 }
 
-// ---- Any depth, in float64
+// ---- Any depth
 
 // Follows a point through the layers, with a bound on the 2-norm of its values' errors.
 struct ErrorBound {
@@ -202,14 +202,19 @@ struct ErrorBound {
 };
 
 // The largest error of the layer's pre-activations, and 0 if they are exact. `squares` is
-// |input|^2.
-GRADVAR_INLINE double next_error(ErrorBound& bound, const Network& net, int layer, double squares) {
+// |input|^2. A sum in T takes at most `roundings`, by default as many as in any order.
+template <class T = double>
+GRADVAR_INLINE double next_error(ErrorBound& bound, const Network& net, int layer, double squares,
+                                 double roundings = 0) {
   // A worst case grows by the root of the width with each layer, and real errors do not. Past this
   // the values themselves would not have their stated accuracy.
   constexpr double kLargestGrowth = 1024;
   const LayerRange& range = net.ranges[layer];
-  const double reach = range.row_norm * (GRADVAR_SQRT(squares) + 1e-150) + range.bias;
-  const double own = (net.widths[layer] + 2) * kRounding<double> * reach + 1e-300;
+  const double least_input = sizeof(T) == 4 ? 1e-27 : 1e-150;  // these two cover underflow
+  const double least_error = sizeof(T) == 4 ? 1e-31 : 1e-300;
+  const double reach = range.row_norm * (GRADVAR_SQRT(squares) + least_input) + range.bias;
+  const double own =
+      (roundings ? roundings : net.widths[layer] + 2) * kRounding<T> * reach + least_error;
   if (bound.of_inputs == 0 && own < range.spacing) return 0;
   const double error = own + range.row_norm * bound.of_inputs;
   bound.of_inputs = GRADVAR_SQRT(1.0 * net.widths[layer + 1]) * lesser(error, kLargestGrowth * own);

@@ -45,13 +45,19 @@ struct MeasureRows {
 
 template <class T>
 GRADVAR_INLINE void apply(const MeasureRows<T>& job, i64 unit) {
-  BitSpan bits;
+  // Of the sizes' bits, less 1 for `least` so that zeros drop out.
+  u64 least = ~0ULL, most = 0;
   double squares = 0;
   for (i64 i = unit * job.depth; i < (unit + 1) * job.depth; ++i) {
-    const double weight = job.weights[i];
-    bits = joined(bits, span_of(weight));
-    squares += weight * weight;
+    const double size = GRADVAR_ABS(1.0 * job.weights[i]);
+    const u64 own = bit_cast<u64>(size), without_lowest = own << 12 ? own & (own - 1) : 0;
+    least = lesser(least, bit_cast<u64>(size - bit_cast<double>(without_lowest)) - 1);
+    most = greater(most, own);
+    squares += size * size;
   }
+  BitSpan bits = joined(span_of(bit_cast<double>(least + 1)), span_of(bit_cast<double>(most)));
+  if (!(bit_cast<double>(most) < infinity()))
+    bits = {sizeof(T) == 4 ? -149 : -1074, sizeof(T) == 4 ? 128 : 1024};
   job.rows[unit] = {bits, GRADVAR_SQRT(squares) + (bits.lowest < -500 ? 1e-150 : 0)};
 }
 

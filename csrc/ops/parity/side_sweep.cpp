@@ -29,19 +29,21 @@ SideSweep<T>::SideSweep(Call& call, const Network& net, Subcube cube) : net_(net
   tables_.chunks = call.reserve<Chunk>(units / kChunkUnits + 2);
   tables_.weights = call.reserve<double>(units * tables_.d);
   tables_.middle = call.reserve<double>(units * kRows);
-  for (double** table :
-       {&tables_.biases, &tables_.magnitudes, &tables_.floors, &tables_.spans, &tables_.reaches}) {
+  for (double** table : {&tables_.biases, &tables_.magnitudes, &tables_.floors, &tables_.spans}) {
     *table = call.reserve<double>(units);
   }
   tables_.head = call.reserve<T>(units);
   tables_.head_squared = call.reserve<T>(units);
   tables_.windows = call.reserve<T>(units);
+  tables_.residue_windows = call.reserve<T>(units);
+  tables_.residues =
+      call.reserve<Residue<T>>(units * (kFieldRows + tables_.d - kColumnBits - row_bits + 1));
   tables_.low = call.reserve<T>(units * kColumns);
   tables_.levels = call.reserve<short>(units * kColumns);
   top_ = call.reserve_per_thread<double>(team_, units);
   cuts_ = call.reserve_per_thread<T>(team_, units * kRows);
   thresholds_ = call.reserve_per_thread<int>(team_, units * kRows);
-  limbs_ = call.reserve_per_thread<Limb>(team_, exact_limbs<T>(net));
+  limbs_ = call.reserve_per_thread<Limb>(team_, exact_scratch_limbs<T>(net));
   reordered_ = call.reserve<T>(units * tables_.d);
   group_norms_ = call.reserve<GroupNorms>(groups_);
   unit_totals_ = call.reserve<double>(units);
@@ -106,10 +108,10 @@ void SideSweep<T>::fill_unit(int unit, int slot) {
   tabulate(weights + kColumnBits, net_.encoding, __builtin_ctz(tables_.rows), sums);
   for (int row = 0; row < tables_.rows; ++row) tables_.middle[row * units + slot] = sums[row];
   tabulate(weights, net_.encoding, kColumnBits, sums);
-  const Doubt doubt =
-      doubt_of<double, T>(Unit<T>{weights, tables_.biases[slot], int(d), net_.encoding});
+  const Unit<T> own{weights, tables_.biases[slot], int(d), net_.encoding};
+  const Doubt doubt = doubt_of<double, T>(own);
   tables_.windows[slot] = static_cast<T>(doubt.window);
-  tables_.reaches[slot] = doubt.reach;
+  fill_residues(residues_of(own, doubt), slot);
   for (int x = 0; x < kColumns; ++x)
     tables_.low[x * units + slot] = static_cast<T>(sums[x] - doubt.lowering);
 
@@ -117,6 +119,21 @@ void SideSweep<T>::fill_unit(int unit, int slot) {
   const double size = tables_.magnitudes[slot] = std::abs(head);
   tables_.floors[slot] = size * *least;
   tables_.spans[slot] = size * (*greatest - *least);
+}
+
+template <class T>
+void SideSweep<T>::fill_residues(const Residues& residues, int slot) {
+  const int row_bits = __builtin_ctz(tables_.rows);
+  u64 rows[kFieldRows + 64] = {}, *next = rows + kFieldRows;
+  tabulate(residues.weights, net_.encoding, kStripBits, rows);
+  tabulate(residues.weights + kStripBits, net_.encoding, kColumnBits - kStripBits, rows + kStrip);
+  tabulate(residues.weights + kColumnBits, net_.encoding, row_bits, rows + kStrip + kStrips);
+  next = std::copy(residues.weights + kColumnBits + row_bits, residues.weights + tables_.d, next);
+  *next++ = residues.bias;
+  for (i64 row = 0; row < next - rows; ++row)
+    tables_.residues[row * tables_.units + slot] = static_cast<Residue<T>>(rows[row]);
+  const bool settles = residues.bits_needed <= int{8 * sizeof(T)};
+  tables_.residue_windows[slot] = settles ? tables_.windows[slot] : -1;
 }
 
 // The step is as fine as lets each level fit in 15 bits and their sum in 16, rounding included.

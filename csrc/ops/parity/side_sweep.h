@@ -23,6 +23,7 @@ class SideSweep {
  private:
   void fill_tables();
   void fill_unit(int unit, int slot);
+  void fill_residues(const Residues& residues, int slot);
   void quantise(Chunk& chunk);
   double pass_norms(u64 corner, bool inside);
 
