@@ -5,6 +5,26 @@
 #include "ops/targets/jobs.h"
 
 namespace gradvar {
+namespace targets {
+
+constexpr i64 kMostBlockTargets = 192, kColumnUnit = 32;
+
+// Each group's sum of factor * slopes[n][h] * rows[n], for contiguous rows. Only inner products of
+// groups are wanted, so a group's sums are in the kernel's own order, with zeros that fill the rows
+// up to a multiple of kColumnUnit. On a GPU, a product and the rows' norms do this.
+struct GroupSums {
+  View rows, slopes;
+  double factor;
+  i64 samples;
+  void* sums;
+  bool adds;
+  double* norms;  // [sample]: gains |factor * rows[n]|^2; may be null
+};
+
+}  // namespace targets
+
+GRADVAR_PER_ISA(template <class T>
+                void sum_groups(const targets::GroupSums& job, i64 first, i64 end))
 
 GRADVAR_PER_ISA(template <class T> void centre_rows(const targets::Centre& job, i64 first, i64 end))
 GRADVAR_PER_ISA(template <class T>

@@ -94,13 +94,9 @@ void estimate(Call& call, const std::vector<Gradients>& parameters, const View& 
   const auto paired = cheaper_by_pairs(parameters, static_cast<double>(targets));
   if (!paired.empty()) add_by_pairs<T>(call, paired, tally, formed);
   for (const Gradients& gradients : parameters) {
-    const bool is_paired = std::binary_search(paired.begin(), paired.end(), &gradients);
-    if (!is_paired) add_by_sums<T>(call, gradients, tally);
-    // The sums hold the terms n = m as precisely as T, and they must come out as precisely.
-    Gradients precise = gradients;
-    precise.is_double |= sizeof(T) == 8;
-    const Call::Scope scope(call);
-    per_sample::squared_norms(call, precise, is_paired ? paired_norms : summed_norms, true);
+    std::binary_search(paired.begin(), paired.end(), &gradients)
+        ? add_norms<T>(call, gradients, paired_norms)
+        : add_by_sums<T>(call, gradients, tally, summed_norms);
   }
   reduce_each(call, SumDiagonal{{}, slope_norms, summed_norms, paired_norms, formed, diagonal}, 1,
               samples);

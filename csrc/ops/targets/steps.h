@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/inner/tiles.h"
+#include "ops/per_sample/steps.h"
 #include "ops/targets/jobs.h"
 
 namespace gradvar::targets {
@@ -22,8 +23,16 @@ template <class T>
 void add_by_pairs(Call& call, const std::vector<const Gradients*>& parameters, const Tally& tally,
                   double* diagonal);
 
-// From each group's sum of c[n][h] g_n. The terms n = m are included.
+// From each group's sum of c[n][h] g_n. The terms n = m are included, and norms[n] gains |g_n|^2.
 template <class T>
-void add_by_sums(Call& call, const Gradients& gradients, const Tally& tally);
+void add_by_sums(Call& call, const Gradients& gradients, const Tally& tally, double* norms);
+
+// The sums hold the terms n = m as precisely as T, and they must come out as precisely.
+template <class T>
+void add_norms(Call& call, Gradients gradients, double* norms) {
+  const Call::Scope scope(call);
+  gradients.is_double |= sizeof(T) == 8;
+  per_sample::squared_norms(call, gradients, norms, true);
+}
 
 }  // namespace gradvar::targets

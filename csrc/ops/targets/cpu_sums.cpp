@@ -1,0 +1,123 @@
+// A group's sums of c[n][h] g_n, with the gradients read where they lie.
+//
+// A general product would first copy them, which with few targets takes longer than its arithmetic.
+// Here a small block of them stays in registers while all the targets' sums pass by.
+#include "cpu/read.h"
+#include "ops/targets/cpu.h"
+
+namespace gradvar::GRADVAR_ISA {
+namespace {
+
+using namespace targets;
+
+constexpr int kHeldRows = kRegisters == 32 ? 12 : 5, kHeldVectors = 2;
+constexpr i64 kSlopeStride = kMostBlockTargets + 16;
+
+template <class T>
+using Held = Vector<T>[kHeldRows][kHeldVectors];
+
+template <int Targets, class T>
+GRADVAR_INLINE void add_to_targets(const Held<T>& held, const T* slopes, bool adds, T* sums) {
+  Vector<T> own[Targets][kHeldVectors];
+  GRADVAR_UNROLL for (int r = 0; r < kHeldRows; ++r) {
+    GRADVAR_UNROLL for (int h = 0; h < Targets; ++h) {
+      const Vector<T> slope = splat(slopes[r * kSlopeStride + h]);
+      GRADVAR_UNROLL for (int v = 0; v < kHeldVectors; ++v)
+        own[h][v] = r ? own[h][v] + slope * held[r][v] : slope * held[r][v];
+    }
+  }
+  GRADVAR_UNROLL for (int i = 0; i < Targets * kHeldVectors; ++i) {
+    const Vector<T> added = own[i / kHeldVectors][i % kHeldVectors];
+    store(sums + i * kLanes<T>, adds ? load(sums + i * kLanes<T>) + added : added);
+  }
+}
+
+// One tile of columns, of rows that are `stride` bytes apart.
+template <class T, class In>
+__attribute__((noinline)) void add_tile(const char* from, i64 stride, i64 ahead, const T* slopes,
+                                        i64 targets, bool adds, T* sums,
+                                        Vector<double>* squares) {
+  constexpr int kWidth = kHeldVectors * kLanes<T>;
+  Held<T> held;
+  GRADVAR_UNROLL for (int r = 0; r < kHeldRows; ++r, from += stride) {
+    GRADVAR_UNROLL for (u64 byte = 0; byte < kWidth * sizeof(In); byte += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(from) + ahead + byte), 0, 2);
+    GRADVAR_UNROLL for (int v = 0; v < kHeldVectors; ++v)
+      held[r][v] = load_converted<T, In>(from + v * kLanes<T> * sizeof(In));
+    if (!squares) continue;
+    Vector<double> total = squares[r];
+    GRADVAR_UNROLL for (int c = 0; c < kWidth; c += kLanes<double>) {
+      const Vector<double> wide = load_converted<double, In>(from + c * sizeof(In));
+      total += wide * wide;
+    }
+    squares[r] = total;
+  }
+  i64 h = 0;
+  for (; h + 2 <= targets; h += 2) add_to_targets<2>(held, slopes + h, adds, sums + h * kWidth);
+  if (h < targets) add_to_targets<1>(held, slopes + h, adds, sums + h * kWidth);
+}
+
+template <class T, class In>
+void sum_group_of(const GroupSums& job, i64 group) {
+  constexpr i64 kWidth = kHeldVectors * kLanes<T>, kStep = kHeldRows * kGroups;
+  static_assert(kColumnUnit % kWidth == 0);
+  const i64 targets = job.slopes.features.length, width = job.rows.features.length;
+  const i64 padded = round_up(width, kColumnUnit), stride = kGroups * job.rows.sample_stride;
+  T* const sums = static_cast<T*>(job.sums) + group * targets * padded;
+  // The sums of a run of columns stay in L2.
+  const i64 run = round_up(ceil_div(padded, ceil_div(padded * targets * sizeof(T), 1 << 18)), kWidth);
+  for (i64 start = 0; start < padded; start += run) {
+    for (i64 first = group; first < job.samples; first += kStep) {
+      const i64 present = ceil_div(lesser(kStep, job.samples - first), kGroups);
+      alignas(64) T slopes[kHeldRows][kSlopeStride];
+      for (i64 r = 0; r < kHeldRows; ++r) {
+        const T* own = reinterpret_cast<const T*>(address_of(job.slopes, first + lesser(r, present - 1) * kGroups, 0, 0));
+        const T factor = static_cast<T>(job.factor);
+        for (i64 h = 0; h < targets; ++h) slopes[r][h] = factor * own[h];
+        for (i64 h = 0; h < targets; h += 64 / sizeof(T))
+          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(own + h) + kStep * job.slopes.sample_stride), 0, 2);
+      }
+      Vector<double> squares[kHeldRows] = {};
+      const i64 end = lesser(padded, start + run);
+      for (i64 column = start; column < end; column += kWidth) {
+        const char* from = address_of(job.rows, first, 0, lesser(column, width - 1));
+        constexpr i64 kAhead = 512 / sizeof(In);
+        const i64 ahead = column + kAhead < end ? kAhead * sizeof(In)
+                                               : kHeldRows * stride + greater(kAhead - (end - start), start - column) * i64{sizeof(In)};
+        const auto add = [&](const char* rows, i64 bytes) {
+          add_tile<T, In>(rows, bytes, ahead, slopes[0], targets, job.adds || first > group,
+                          sums + column * targets, job.norms ? squares : nullptr);
+        };
+        if (present == kHeldRows && column + kWidth <= width) {
+          add(from, stride);
+          continue;
+        }
+        In edge[kHeldRows][kWidth] = {};
+        for (i64 r = 0; r < present; ++r) {
+          if (column + kWidth <= width) {
+            __builtin_memcpy(edge[r], from + r * stride, sizeof edge[r]);
+          } else if (column < width) {
+            __builtin_memcpy(edge[r], from + r * stride, (width - column) * sizeof(In));
+          }
+        }
+        add(reinterpret_cast<const char*>(edge), sizeof edge[0]);
+      }
+      for (i64 r = 0; job.norms && r < present; ++r)
+        job.norms[first + r * kGroups] += job.factor * job.factor * sum(squares[r]);
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void sum_groups(const GroupSums& job, i64 first, i64 end) {
+  with_storage(job.rows.dtype, [&](auto storage) {
+    for (i64 group = first; group < end; ++group) sum_group_of<T, decltype(storage)>(job, group);
+  });
+}
+
+template void sum_groups<float>(const GroupSums&, i64, i64);
+template void sum_groups<double>(const GroupSums&, i64, i64);
+
+}  // namespace gradvar::GRADVAR_ISA
