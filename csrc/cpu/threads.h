@@ -58,4 +58,17 @@ GRADVAR_INLINE void parallel_for(const Team& team, i64 tasks, Body body) {
       &body);
 }
 
+// The same for tasks that fill adjacent parts of an array. A thread takes a run of them: two that
+// fault in the same page of new memory both clear it, or wait for each other's lock.
+template <class Body>
+GRADVAR_INLINE void parallel_for_runs(const Team& team, i64 tasks, Body body) {
+  const i64 run = greater<i64>(1, tasks / (8 * team.threads));
+  parallel_for(team, ceil_div(tasks, run), [&](i64 index, const Worker& worker) {
+    for (i64 done = 0; done < lesser(run, tasks - index * run); ++done) {
+      if (done && !keep_going(worker, 1.0 * done / run)) return;
+      body(index * run + done, worker);
+    }
+  });
+}
+
 }  // namespace gradvar

@@ -27,7 +27,7 @@ void for_each(Call& call, const Job& job, i64 items) {
                        EachParameters<Job>{job, items, 1});
   }
   const i64 tasks = ceil_div(items, kEachPerTask);
-  parallel_for(call.team(tasks), tasks, [&](i64 task, const Worker&) {
+  parallel_for_runs(call.team(tasks), tasks, [&](i64 task, const Worker&) {
     const Job local = job;  // so that the compiler knows that stores cannot change it
     const i64 end = lesser(items, (task + 1) * kEachPerTask);
     for (i64 item = task * kEachPerTask; item < end; ++item) apply(local, item);
@@ -40,7 +40,7 @@ void for_rows(Call& call, const Job& job, i64 rows, i64 width,
               void (*kernel)(const Job&, i64, i64)) {
   if (!call.ready()) return;
   const i64 per_task = ceil_div(2 * kEachPerTask, width), tasks = ceil_div(rows, per_task);
-  parallel_for(call.team(tasks), tasks, [&](i64 task, const Worker&) {
+  parallel_for_runs(call.team(tasks), tasks, [&](i64 task, const Worker&) {
     kernel(job, task * per_task, lesser(rows, (task + 1) * per_task));
   });
 }

@@ -53,16 +53,11 @@ void run_on_cpu(Call& call, const Product& job) {
   if (!call.ready() || !holds(job.target.condition)) return;
   const auto product = GRADVAR_DISPATCH(product_tile<T>);
   const auto convolution = GRADVAR_DISPATCH(convolution_tile<T>);
-  // Runs of adjacent tiles keep two threads from faulting in the same huge page of the output.
-  const i64 run = std::max<i64>(1, tiles / (16 * team.threads));
-  parallel_for(team, ceil_div(tiles, run), [&](i64 task, const Worker& worker) {
-    for (i64 index = task * run; index < std::min(tiles, (task + 1) * run) && keep_going(worker, 0);
-         ++index) {
-      const Tile tile = tile_at(job, plan.tiling, index);
-      if (tile.rows <= 0) continue;
-      plan.boxes ? convolution(job, tile, *plan.boxes, own(scratch, worker))
-                 : product(job, tile, own(scratch, worker));
-    }
+  parallel_for_runs(team, tiles, [&](i64 index, const Worker& worker) {
+    const Tile tile = tile_at(job, plan.tiling, index);
+    if (tile.rows <= 0) return;
+    plan.boxes ? convolution(job, tile, *plan.boxes, own(scratch, worker))
+               : product(job, tile, own(scratch, worker));
   });
 }
 
@@ -119,7 +114,7 @@ void run(Call& call, Elementwise job) {
   const i64 runs = ceil_div(width, kRunWidth), items = target.outputs * runs;
   const i64 per_task = ceil_div(1 << 15, std::min(width, kRunWidth) * depth + 64);
   const i64 tasks = ceil_div(items, per_task);
-  parallel_for(call.team(tasks), tasks, [&](i64 task, const Worker&) {
+  parallel_for_runs(call.team(tasks), tasks, [&](i64 task, const Worker&) {
     for (i64 item = task * per_task; item < std::min(items, (task + 1) * per_task); ++item) {
       const i64 first = item % runs * kRunWidth;
       run_of(job, item / runs, first, std::min(kRunWidth, width - first));
@@ -153,7 +148,7 @@ void clear(Call& call, void* data, i64 bytes, Condition condition) {
   if (!call.ready() || !holds(condition)) return;
   constexpr i64 kPerTask = 1 << 19;
   const i64 tasks = ceil_div(bytes, kPerTask);
-  parallel_for(call.team(tasks), tasks, [&](i64 task, const Worker&) {
+  parallel_for_runs(call.team(tasks), tasks, [&](i64 task, const Worker&) {
     std::fill_n(static_cast<char*>(data) + task * kPerTask,
                 std::min(kPerTask, bytes - task * kPerTask), 0);
   });

@@ -22,6 +22,11 @@ struct alignas(64) TileSums {
 constexpr i64 kStagedRows = 256, kStagedColumns = 64;
 constexpr i64 kStagingDoubles = (kStagedRows + 16) * kStagedColumns;
 
+// With at most one row in each group there is nothing to add up first, and no tile keeps sums.
+GRADVAR_INLINE bool has_few_rows(const Fold& job) {
+  return job.groups.sums && job.samples <= kGroups && is_contiguous(job.rows, job.rows.features);
+}
+
 }  // namespace reduce
 
 // One slab of `count` tiles from the column `start` on, which is negative if the first is cut

@@ -148,6 +148,13 @@ void add_staged(Pieces pieces, const View& view, Range rows, Range columns, T* s
   }
 }
 
+void weigh(const Fold& job, Range columns, double* weights) {
+  const auto first = static_cast<unsigned>(job.groups.parameter + columns.first);
+  for (unsigned c = 0, count = columns.count; c < count; ++c) weights[c] = sign_of(first + c);
+  for (i64 c = 0; job.scale.data && c < columns.count; ++c)
+    weights[c] *= scale_at(job.scale, columns.first + c);
+}
+
 // Returns the buckets of the tile's first column.
 double* start_tile(const Fold& job, i64 slab, Range columns, TileSums& tile) {
   const i64 width = job.rows.features.length, parameter = job.groups.parameter + columns.first;
@@ -159,9 +166,7 @@ double* start_tile(const Fold& job, i64 slab, Range columns, TileSums& tile) {
     read_features(job.rows, 0, 0, columns, tile.shift);
   }
   if (!job.groups.sums) return nullptr;
-  for (i64 c = 0; c < columns.count; ++c) tile.weight[c] = sign_of(parameter + c);
-  for (i64 c = 0; job.scale.data && c < columns.count; ++c)
-    tile.weight[c] *= scale_at(job.scale, columns.first + c);
+  weigh(job, columns, tile.weight);
   if (!job.copy_sums) return job.groups.sums + parameter % kBuckets;
   double* buckets = job.copy_sums + slab * kGroups * width + columns.first;
   for (int k = 0; k < kGroups; ++k) clear(buckets + k * width, columns.count);
@@ -182,6 +187,55 @@ void finish_tile(const Fold& job, i64 slab, Range columns, const TileSums& tile)
   __builtin_memcpy(sums + width, tile.squares, columns.count * sizeof(double));
 }
 
+// For few rows: `Count` adjacent values of type V go to the state and the buckets at once.
+template <int Count, class V, class In>
+GRADVAR_INLINE void fold_few(const Fold& job, i64 column, const double* weights, double* buckets,
+                             V* energies) {
+  constexpr int kWidth = sizeof(V) / sizeof(double);
+  const State state = job.state;
+  const char* from = job.rows.data + column * sizeof(In);
+  V shift[Count], weight[Count], sum[Count] = {}, squares[Count] = {};
+  GRADVAR_UNROLL for (int v = 0; v < Count; ++v) {
+    shift[v] = state.count ? load_as<V>(state.mean + column + v * kWidth)
+                           : read<V, In>(from + v * kWidth * sizeof(In));
+    weight[v] = load_as<V>(weights + v * kWidth);
+  }
+  for (i64 row = 0; row < job.samples; ++row, from += job.rows.sample_stride) {
+    const u64 group = static_cast<u64>(job.groups.sample + row) % kGroups;
+    double* const own = buckets + group * job.groups.buckets;
+    V energy = energies[group];
+    GRADVAR_UNROLL for (u64 byte = 0; byte < Count * kWidth * sizeof(In); byte += 64)
+        __builtin_prefetch(from + 1024 + byte, 0, 2);
+    GRADVAR_UNROLL for (int v = 0; v < Count; ++v) {
+      const V value = read<V, In>(from + v * kWidth * sizeof(In)), difference = value - shift[v];
+      sum[v] += difference;
+      squares[v] += difference * difference;
+      const V weighted = weight[v] * value;
+      store(own + v * kWidth, load_as<V>(own + v * kWidth) + weighted);
+      energy += weighted * weighted;
+    }
+    energies[group] = energy;
+  }
+  GRADVAR_UNROLL for (int v = 0; v < Count; ++v)
+      absorb(state, column + v * kWidth, job.samples, shift[v], sum[v], squares[v]);
+}
+
+template <class In>
+void fold_few_rows(const Fold& shared_job, Range columns, TileSums& tile, double* energies) {
+  using V = Vector<double>;
+  constexpr int kWidth = kLanes<double>, kCount = kRegisters / 8;
+  const Fold job = shared_job;  // so that the compiler knows that stores cannot change it
+  double* const buckets = job.groups.sums + (job.groups.parameter + columns.first) % kBuckets;
+  weigh(job, columns, tile.weight);
+  V vectors[kGroups] = {};
+  i64 c = 0;
+  for (; c + kCount * kWidth <= columns.count; c += kCount * kWidth)
+    fold_few<kCount, V, In>(job, columns.first + c, tile.weight + c, buckets + c, vectors);
+  for (; c < columns.count; ++c)
+    fold_few<1, double, In>(job, columns.first + c, tile.weight + c, buckets + c, energies);
+  for (int group = 0; group < kGroups; ++group) energies[group] += sum(vectors[group]);
+}
+
 }  // namespace
 
 void fold_tiles(const Fold& job, i64 slab, i64 start, i64 count, double* energies, TileSums* tiles,
@@ -194,6 +248,12 @@ void fold_tiles(const Fold& job, i64 slab, i64 start, i64 count, double* energie
     return Range{from, lesser(width, start + (tile + 1) * kTile) - from};
   };
   count = lesser(count, ceil_div(width - start, kTile));
+  if (has_few_rows(job)) {
+    return with_storage(view.dtype, [&](auto storage) {
+      for (i64 i = 0; i < count; ++i)
+        fold_few_rows<decltype(storage)>(job, columns_of(i), *tiles, energies + i * kGroups);
+    });
+  }
   Piece each[kLongestRun];
   for (i64 i = 0; i < count; ++i) {
     const Range columns = columns_of(i);

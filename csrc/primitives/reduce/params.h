@@ -57,13 +57,18 @@ struct State {
 
 // Adds `samples` samples whose differences from `shift` have these sums. With the old mean or a
 // sample as the shift, at most a factor of the count cancels, and a constant gives exactly 0.
-GRADVAR_INLINE void absorb(const State& state, i64 column, i64 samples, double shift, double sum,
-                           double squares) {
-  const double step = sum / static_cast<double>(state.count + samples);
-  state.mean[column] = shift + step;
+// `Value` is a double, or on a CPU a vector of them for adjacent columns.
+template <class Value>
+GRADVAR_INLINE void absorb(const State& state, i64 column, i64 samples, Value shift, Value sum,
+                           Value squares) {
+  const Value step = sum / static_cast<double>(state.count + samples), mean = shift + step;
+  GRADVAR_MEMCPY(state.mean + column, &mean, sizeof mean);
   if (!state.deviations) return;
-  const double added = squares - sum * step;
-  state.deviations[column] = (state.count ? state.deviations[column] : 0) + (added < 0 ? 0 : added);
+  const Value added = squares - sum * step;
+  Value deviations{};
+  if (state.count) GRADVAR_MEMCPY(&deviations, state.deviations + column, sizeof deviations);
+  deviations += added < 0 ? Value{} : added;
+  GRADVAR_MEMCPY(state.deviations + column, &deviations, sizeof deviations);
 }
 
 // Adds a batch with moments of its own (Chan, Golub and LeVeque's update).

@@ -30,11 +30,12 @@ void fold_on_cpu(Call& call, const Fold& job, i64 lanes) {
   const i64 width = job.rows.features.length, lead = job.groups.parameter % kTile;
   const bool contiguous = is_contiguous(job.rows, job.rows.features);
   const Team team = call.team(job.samples * width < 1 << 15 ? 1 : job.slabs * lanes);
-  const bool long_runs = contiguous && width >= 2 * kBuckets && job.samples > 4 * kGroups;
-  i64 run = long_runs ? kLongestRun : 1;
-  while (run > 1 && 2 * run * team.threads > lanes) run /= 2;
+  const bool has_few = has_few_rows(job), is_wide = contiguous && width >= 2 * kBuckets;
+  i64 run = !is_wide ? 1 : has_few ? lanes : job.samples > 4 * kGroups ? kLongestRun : 1;
+  while (run > 1 && (has_few ? 1 : 2) * run * team.threads > lanes) run /= 2;
+  const i64 held = has_few ? 1 : run;
   const auto staging = call.reserve_per_thread<double>(team, contiguous ? 0 : kStagingDoubles);
-  TileSums* tiles = call.reserve<TileSums>(team.threads * run);
+  TileSums* tiles = call.reserve<TileSums>(team.threads * held);
   if (!call.ready() || !holds(job.condition)) return;
   const auto fold_of = GRADVAR_DISPATCH(fold_tiles);
   parallel_for(team, job.slabs * lanes / run, [&](i64 task, const Worker& worker) {
@@ -42,7 +43,7 @@ void fold_on_cpu(Call& call, const Fold& job, i64 lanes) {
     double* energies = job.task_energies + task * run * kGroups;
     std::fill_n(energies, run * kGroups, 0);
     for (i64 start = lane * kTile - lead; start < width; start += lanes * kTile) {
-      fold_of(job, slab, start, run, energies, tiles + worker.index * run, own(staging, worker));
+      fold_of(job, slab, start, run, energies, tiles + worker.index * held, own(staging, worker));
     }
   });
 }
