@@ -65,6 +65,14 @@ GRADVAR_INLINE void store(void* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// Into L1, or with a `Locality` of 2 into L2. In integers, because the address may be past the end
+// of the array.
+template <int Locality = 3>
+GRADVAR_INLINE void prefetch(const void* address, i64 bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(address) + bytes_ahead), 0,
+                     Locality);
+}
+
 template <class T>
 GRADVAR_INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};  // unlike + 0, - 0 folds away

@@ -16,11 +16,6 @@ constexpr int kRunsAhead = 8 << 10, kRowsAhead = 6 * kLineBytes;  // of prefetch
 template <class T>
 constexpr int kLaneLevels = ceil_log2(kLanes<T>);
 
-// In integers, because the address may be past the end of the array.
-GRADVAR_INLINE void prefetch(const void* address, int bytes_ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(address) + bytes_ahead));
-}
-
 // Multiplying by a sign is exact, so a level costs one shuffle and one fused multiply-add.
 template <class T, int Level = 0, int... Lane>
 GRADVAR_INLINE void across_lanes(Vector<T> (&values)[kHeld], unsigned levels,

@@ -27,6 +27,18 @@ constexpr i64 kOwnGramEntries = kMostOwnDepth * (kMostOwnDepth / 2 + product::kS
 constexpr i64 kOwnGramScratch = product::kAheadScratch + 2 * kOwnGramEntries +
                                 (kMostOwnDepth + product::kSlack) * (kGramBytes / 4 + 16);
 
+// The scaled norms of outer products, a tile of the scale at a time: what WeighSquares and its
+// product do on a GPU. Here the left factor is squared in T, so that nothing is transposed.
+struct ScaledOuter {
+  View left, right;
+  Scale scale;
+  i64 samples;
+  double* tile_norms;   // [tile][sample]
+  double* scale_norms;  // [tile]: the sum of the scale's squares
+};
+
+constexpr i64 kScaleRows = 256, kScaleColumns = 256, kScaleStride = kScaleColumns + 16;
+
 constexpr i64 kTaskArrays = 5;
 
 // The fused product, as tasks that go through the tiles for each slab of samples in turn.
@@ -58,8 +70,8 @@ GRADVAR_PER_ISA(template <class T> void fused_task(const per_sample::FusedTasks&
                                                    double* scratch, const Worker& worker))
 GRADVAR_PER_ISA(template <class T>
                 void apply_scale(const per_sample::ApplyScale& job, i64 first, i64 end))
-GRADVAR_PER_ISA(template <class T>
-                void weigh_squares(const per_sample::WeighSquares& job, i64 first, i64 end))
+GRADVAR_PER_ISA(template <class T> void weigh_tile(const per_sample::ScaledOuter& job, i64 tile,
+                                                   i64 first, i64 end, T* squares))
 GRADVAR_PER_ISA(void norms_of_runs(const per_sample::RunNorms& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void merge_table_rows(const per_sample::MergeRuns& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void add_to_groups(const per_sample::GroupTokens& job, i64 first, i64 end))

@@ -39,20 +39,21 @@ GRADVAR_INLINE void finish(const WeighSquares& job, i64 sample, const Totals& to
   job.norms[sample] = (job.band.first_row ? job.norms[sample] : 0) + job.factor * totals.at[0];
 }
 
-// Turns the left factor's norms into the sizes that CheckNorms judges those norms by. Squares that
-// underflow lose less than a millionth of that.
+// One factor is squared in the products' type, and the other, wide one in float64. This turns the
+// latter's norms into the sizes that CheckNorms judges the results by. Squares that underflow lose
+// less than a millionth of that.
 struct BoundUnderflow : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_bound_underflow";
-  const double *norms, *right_norms, *scale_norm;
+  const double *norms, *narrow_norms, *scale_norm;
   double least, parameters;  // `least` is a million times the smallest number of the products' type
-  double* left_norms;
+  double* wide_norms;
 };
 
 GRADVAR_INLINE void apply(const BoundUnderflow& job, i64 n) {
   const double exposed =
-      job.right_norms[n] ? *job.scale_norm + job.right_norms[n] + job.parameters : 0;
-  job.left_norms[n] =
-      job.norms[n] < infinity() ? job.least * exposed * job.left_norms[n] : infinity();
+      job.narrow_norms[n] ? *job.scale_norm + job.narrow_norms[n] + job.parameters : 0;
+  job.wide_norms[n] =
+      job.norms[n] < infinity() ? job.least * exposed * job.wide_norms[n] : infinity();
 }
 
 // ---- Norms from Gram matrices

@@ -10,7 +10,8 @@ namespace {
 
 using namespace targets;
 
-constexpr int kHeldRows = kRegisters == 32 ? 12 : 5, kHeldVectors = 2;
+constexpr int kHeldRows = kRegisters == 32 ? 10 : 5, kHeldVectors = 2;
+constexpr int kTargets = kRegisters / 8;  // at a time, to hide the latency of a multiply-add
 constexpr i64 kSlopeStride = kMostBlockTargets + 16;
 
 template <class T>
@@ -22,8 +23,8 @@ GRADVAR_INLINE void add_to_targets(const Held<T>& held, const T* slopes, bool ad
   GRADVAR_UNROLL for (int r = 0; r < kHeldRows; ++r) {
     GRADVAR_UNROLL for (int h = 0; h < Targets; ++h) {
       const Vector<T> slope = splat(slopes[r * kSlopeStride + h]);
-      GRADVAR_UNROLL for (int v = 0; v < kHeldVectors; ++v)
-        own[h][v] = r ? own[h][v] + slope * held[r][v] : slope * held[r][v];
+      GRADVAR_UNROLL for (int v = 0; v < kHeldVectors; ++v) own[h][v] =
+          r ? own[h][v] + slope * held[r][v] : slope * held[r][v];
     }
   }
   GRADVAR_UNROLL for (int i = 0; i < Targets * kHeldVectors; ++i) {
@@ -35,15 +36,14 @@ GRADVAR_INLINE void add_to_targets(const Held<T>& held, const T* slopes, bool ad
 // One tile of columns, of rows that are `stride` bytes apart.
 template <class T, class In>
 __attribute__((noinline)) void add_tile(const char* from, i64 stride, i64 ahead, const T* slopes,
-                                        i64 targets, bool adds, T* sums,
-                                        Vector<double>* squares) {
+                                        i64 targets, bool adds, T* sums, Vector<double>* squares) {
   constexpr int kWidth = kHeldVectors * kLanes<T>;
   Held<T> held;
   GRADVAR_UNROLL for (int r = 0; r < kHeldRows; ++r, from += stride) {
     GRADVAR_UNROLL for (u64 byte = 0; byte < kWidth * sizeof(In); byte += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(from) + ahead + byte), 0, 2);
-    GRADVAR_UNROLL for (int v = 0; v < kHeldVectors; ++v)
-      held[r][v] = load_converted<T, In>(from + v * kLanes<T> * sizeof(In));
+        prefetch<2>(from, ahead + byte);
+    GRADVAR_UNROLL for (int v = 0; v < kHeldVectors; ++v) held[r][v] =
+        load_converted<T, In>(from + v * kLanes<T> * sizeof(In));
     if (!squares) continue;
     Vector<double> total = squares[r];
     GRADVAR_UNROLL for (int c = 0; c < kWidth; c += kLanes<double>) {
@@ -53,8 +53,9 @@ __attribute__((noinline)) void add_tile(const char* from, i64 stride, i64 ahead,
     squares[r] = total;
   }
   i64 h = 0;
-  for (; h + 2 <= targets; h += 2) add_to_targets<2>(held, slopes + h, adds, sums + h * kWidth);
-  if (h < targets) add_to_targets<1>(held, slopes + h, adds, sums + h * kWidth);
+  for (; h + kTargets <= targets; h += kTargets)
+    add_to_targets<kTargets>(held, slopes + h, adds, sums + h * kWidth);
+  for (; h < targets; ++h) add_to_targets<1>(held, slopes + h, adds, sums + h * kWidth);
 }
 
 template <class T, class In>
@@ -65,25 +66,30 @@ void sum_group_of(const GroupSums& job, i64 group) {
   const i64 padded = round_up(width, kColumnUnit), stride = kGroups * job.rows.sample_stride;
   T* const sums = static_cast<T*>(job.sums) + group * targets * padded;
   // The sums of a run of columns stay in L2.
-  const i64 run = round_up(ceil_div(padded, ceil_div(padded * targets * sizeof(T), 1 << 18)), kWidth);
+  const i64 run =
+      round_up(ceil_div(padded, ceil_div(padded * targets * sizeof(T), 1 << 18)), kWidth);
   for (i64 start = 0; start < padded; start += run) {
     for (i64 first = group; first < job.samples; first += kStep) {
       const i64 present = ceil_div(lesser(kStep, job.samples - first), kGroups);
       alignas(64) T slopes[kHeldRows][kSlopeStride];
       for (i64 r = 0; r < kHeldRows; ++r) {
-        const T* own = reinterpret_cast<const T*>(address_of(job.slopes, first + lesser(r, present - 1) * kGroups, 0, 0));
+        const T* own = reinterpret_cast<const T*>(
+            address_of(job.slopes, first + lesser(r, present - 1) * kGroups, 0, 0));
         const T factor = static_cast<T>(job.factor);
         for (i64 h = 0; h < targets; ++h) slopes[r][h] = factor * own[h];
         for (i64 h = 0; h < targets; h += 64 / sizeof(T))
-          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<u64>(own + h) + kStep * job.slopes.sample_stride), 0, 2);
+          prefetch<2>(own + h, kStep * job.slopes.sample_stride);
       }
       Vector<double> squares[kHeldRows] = {};
       const i64 end = lesser(padded, start + run);
       for (i64 column = start; column < end; column += kWidth) {
         const char* from = address_of(job.rows, first, 0, lesser(column, width - 1));
         constexpr i64 kAhead = 512 / sizeof(In);
-        const i64 ahead = column + kAhead < end ? kAhead * sizeof(In)
-                                               : kHeldRows * stride + greater(kAhead - (end - start), start - column) * i64{sizeof(In)};
+        const i64 ahead =
+            column + kAhead < end
+                ? kAhead * sizeof(In)
+                : kHeldRows * stride +
+                      greater(kAhead - (end - start), start - column) * i64{sizeof(In)};
         const auto add = [&](const char* rows, i64 bytes) {
           add_tile<T, In>(rows, bytes, ahead, slopes[0], targets, job.adds || first > group,
                           sums + column * targets, job.norms ? squares : nullptr);

@@ -3,8 +3,8 @@
 
 #include "ops/targets/cpu.h"
 #include "ops/targets/steps.h"
-#include "runtime/each.h"
 #include "primitives/product/steps.h"
+#include "runtime/each.h"
 
 namespace gradvar::targets {
 
@@ -19,10 +19,13 @@ void add_by_sums(Call& call, const Gradients& gradients, const Tally& tally, dou
   const bool in_place = is_in_place(gradients);
   const View& stored = gradients.terms[0].left;
   const bool streams = !call.on_gpu() && (!in_place || is_contiguous(stored, stored.features));
-  const auto padded = [&](i64 columns) { return streams ? round_up(columns, kColumnUnit) : columns; };
+  const auto padded = [&](i64 columns) {
+    return streams ? round_up(columns, kColumnUnit) : columns;
+  };
   const i64 width = padded(rows * gradients.columns);
   const i64 fitting = std::max(1LL, elements / groups / width);
-  const i64 block = ceil_div(targets, ceil_div(targets, streams ? std::min(fitting, kMostBlockTargets) : fitting));
+  const i64 block = ceil_div(
+      targets, ceil_div(targets, streams ? std::min(fitting, kMostBlockTargets) : fitting));
   // Slices start at multiples of the groups' number, which a product's outputs take in turn.
   const i64 samples = in_place ? gradients.samples : std::min(gradients.samples, fitting * groups);
 
@@ -36,8 +39,16 @@ void add_by_sums(Call& call, const Gradients& gradients, const Tally& tally, dou
         const Rows formed = rows_of(call, slice, band, buffer);
         const Rows slopes = tally.centred.slice(first, slice.samples).columns(target, shape.rows);
         if (streams) {
-          const GroupSums job{formed.view, slopes.view, formed.factor, slice.samples, sums, first > 0, in_place && target == 0 ? norms : nullptr};
-          return for_rows(call, job, std::min(groups, slice.samples), ceil_div(slice.samples, groups) * shape.columns, GRADVAR_DISPATCH(sum_groups<T>));
+          const GroupSums job{formed.view,
+                              slopes.view,
+                              formed.factor,
+                              slice.samples,
+                              sums,
+                              first > 0,
+                              in_place && target == 0 ? norms : nullptr};
+          return for_rows(call, job, std::min(groups, slice.samples),
+                          ceil_div(slice.samples, groups) * shape.columns,
+                          GRADVAR_DISPATCH(sum_groups<T>));
         }
         product::run<T>(call, product::Product{slopes.view,
                                                formed.view,

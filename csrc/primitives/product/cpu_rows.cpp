@@ -91,9 +91,11 @@ void elementwise_run(const Elementwise& job, i64 output, i64 first, i64 count) {
   const double factor = job.factor;
   if constexpr (sizeof(T) == 8) {
     if (is_scaled_copy(job)) {
-      const bool is_dense = job.left.dtype == Dtype::kFloat64 && is_contiguous(job.left, job.left.features);
+      const bool is_dense =
+          job.left.dtype == Dtype::kFloat64 && is_contiguous(job.left, job.left.features);
       if (!is_dense) read_features(job.left, 0, 0, features, to);
-      const char* from = is_dense ? address_of(job.left, 0, 0, features.first) : reinterpret_cast<char*>(to);
+      const char* from =
+          is_dense ? address_of(job.left, 0, 0, features.first) : reinterpret_cast<char*>(to);
       for (i64 i = 0; i < count; ++i) to[i] = factor * raw_at<double>(from + 8 * i);
       return;
     }

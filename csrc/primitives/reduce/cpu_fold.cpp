@@ -205,7 +205,7 @@ GRADVAR_INLINE void fold_few(const Fold& job, i64 column, const double* weights,
     double* const own = buckets + group * job.groups.buckets;
     V energy = energies[group];
     GRADVAR_UNROLL for (u64 byte = 0; byte < Count * kWidth * sizeof(In); byte += 64)
-        __builtin_prefetch(from + 1024 + byte, 0, 2);
+        prefetch<2>(from, 1024 + byte);
     GRADVAR_UNROLL for (int v = 0; v < Count; ++v) {
       const V value = read<V, In>(from + v * kWidth * sizeof(In)), difference = value - shift[v];
       sum[v] += difference;
