@@ -60,8 +60,10 @@ GRADVAR_INLINE void convert(const char* from, i64 stride, i64 count, T* to) {
   if (stride == sizeof(In) && count >= kLanes<T>) {
     // The last vector overlaps the one before it, in place of a scalar tail.
     const i64 last = count - kLanes<T>;
-    for (i64 i = 0; i < last; i += kLanes<T>)
+    for (i64 i = 0; i < last; i += kLanes<T>) {
       store(to + i, load_converted<T, In>(from + i * stride));
+      asm("" : "+r"(i));  // or a plain copy becomes a string instruction, which is slow to start
+    }
     return store(to + last, load_converted<T, In>(from + last * stride));
   }
   for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(value_of(raw_at<In>(from + i * stride)));

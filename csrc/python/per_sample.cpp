@@ -260,8 +260,9 @@ void bind_terms(py::module_& module) {
 void bind_moments(py::module_& module) {
   module.def("group_doubles", [](int64_t parameters) { return GRADVAR_GROUP_DOUBLES(parameters); });
 
-  module.def("moments_reset", [](const py::object& device, const py::object& state) {
+  module.def("moments_reset", [](const py::object& device, const py::object& state, int64_t parameters) {
     gradvar_moments moments = moments_of(state);
+    moments.parameters = parameters;
     invoke(device, py::none(), [&](const gradvar_context* context) {
       return gradvar_moments_reset(&moments, context);
     });
@@ -276,6 +277,17 @@ void bind_moments(py::module_& module) {
                  return gradvar_moments_add(&moments, offset, terms.views.data(), terms.count(),
                                             data_or_null<void>(batch_sum),
                                             data_or_null<double>(norms), context);
+               });
+             });
+
+  module.def("moments_add_held",
+             [](const py::object& device, const py::object& state, int64_t parameters, int64_t offset, int64_t place,
+                const Tensor* rows, const py::sequence& given) {
+               gradvar_moments moments = moments_of(state);
+               moments.parameters = parameters;
+               const Terms terms(given);
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_internal_moments_add_held(&moments, offset, place, data_or_null<int64_t>(rows), rows ? rows->shape.at(0) : 0, terms.views.data(), terms.count(), context);
                });
              });
 

@@ -92,6 +92,19 @@ gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offse
   });
 }
 
+gradvar_status gradvar_internal_moments_add_held(const gradvar_moments* moments, int64_t offset, int64_t place,
+                                   const int64_t* rows, int64_t row_count, const gradvar_term* terms, int32_t term_count,
+                                   const gradvar_context* context) {
+  return run(context, [&](Call& call) {
+    const Gradients all = checked_gradients(call, terms, term_count);
+    Outputs outputs = checked_outputs(all, moments, 0, nullptr);
+    outputs.state.mean += place, outputs.state.deviations += place;
+    outputs.groups.parameter = offset;
+    outputs.held_rows = reinterpret_cast<const i64*>(rows), outputs.held_count = row_count;
+    add_statistics(call, all, outputs);
+  });
+}
+
 gradvar_status gradvar_fused_product(const gradvar_term* term, void* batch_sum, double* norms,
                                      const gradvar_moments* moments, int64_t offset,
                                      const gradvar_context* context) {

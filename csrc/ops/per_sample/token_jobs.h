@@ -92,13 +92,18 @@ GRADVAR_INLINE void finish(const RunNorms& job, i64 at, const Totals& totals) {
     job.token_norms[static_cast<unsigned>(job.tokens.keys[at])] = totals.at[0];
 }
 
-// An item is an entry of the table.
+// An item is an entry of the state.
 struct MergeRuns : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_merge_runs";
   Tokens tokens;
   i64 samples;
   reduce::State state;
+  const i64* held_rows;  // null, or which rows of the table the state has
 };
+
+GRADVAR_INLINE i64 table_row(const MergeRuns& job, i64 row) {
+  return job.held_rows ? job.held_rows[row] : row;
+}
 
 // From the `present` samples that have the row, as differences from `shift`; the others are zero.
 GRADVAR_INLINE void merge_present(const MergeRuns& job, i64 item, double present, double shift,
@@ -112,7 +117,7 @@ GRADVAR_INLINE void merge_present(const MergeRuns& job, i64 item, double present
 
 GRADVAR_INLINE void apply(const MergeRuns& job, i64 item) {
   const Tokens& tokens = job.tokens;
-  const i64 width = tokens.lookup.rows.features.length, row = item / width;
+  const i64 width = tokens.lookup.rows.features.length, row = table_row(job, item / width);
   double present = 0, shift = 0, sum = 0, squares = 0;
   for (i64 at = first_from(tokens.keys, tokens.count, row);
        at < tokens.count && row_of(tokens.keys[at]) == row; ++present) {

@@ -153,7 +153,7 @@ class _Moments(Protocol):
     groups: Tensor | None
 
 def group_doubles(parameters: int, /) -> int: ...
-def moments_reset(device: Device, moments: _Moments, /) -> None: ...
+def moments_reset(device: Device, moments: _Moments, parameters: int, /) -> None: ...
 def moments_add(
     device: Device,
     moments: _Moments,
@@ -161,6 +161,16 @@ def moments_add(
     terms: Sequence[Term],
     batch_sum: Tensor | None,
     norms: Tensor | None,
+    /,
+) -> None: ...
+def moments_add_held(
+    device: Device,
+    moments: _Moments,
+    parameters: int,
+    offset: int,
+    place: int,
+    rows: Tensor | None,
+    terms: Sequence[Term],
     /,
 ) -> None: ...
 def materialize_each(

@@ -2,6 +2,7 @@
 
 from gradvar._core.accumulator import Accumulator
 from gradvar._core.checks import one_of, whole_number
+from gradvar._core.compact import CompactAccumulator
 from gradvar._core.detailed import DetailedFloat, details_of
 from gradvar._core.files import write_atomically
 from gradvar._core.gradients import (
@@ -29,6 +30,7 @@ __all__ = [
     "MOST_SKETCHED",
     "SCALE",
     "Accumulator",
+    "CompactAccumulator",
     "DetailedFloat",
     "Layout",
     "PerSampleGradients",

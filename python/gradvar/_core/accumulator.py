@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvar._backend import Cpu, Device, Gpu, Result, Tensor, Term, _native, require_room
+from gradvar._backend import Cpu, Device, Gpu, Tensor, Term, _native, require_room
 from gradvar._core.gradients import ARRAY, PerSampleGradients
 from gradvar._core.snr import SignalToNoise, from_fields
 from gradvar._core.trees import Tree, leaf_name
@@ -25,19 +25,24 @@ class Accumulator:
     groups: Tensor | None
 
     @classmethod
-    def empty(cls, device: Device, parameters: int, deviations: bool = True) -> "Accumulator":
-        if isinstance(device, Cpu) and parameters > 2**26:
-            require_room(
-                8 * (1 + deviations) * parameters, f"the moments of {parameters} parameters"
-            )
+    def empty(
+        cls, device: Device, parameters: int, deviations: bool = True, held: int | None = None
+    ) -> "Accumulator":
+        """With `held`, there are groups for all the parameters and moments for only that many."""
+        held = parameters if held is None else held
+        if isinstance(device, Cpu) and held > 2**26:
+            require_room(8 * (1 + deviations) * held, f"the moments of {held} parameters")
+        # One block, which is large enough for huge pages sooner, and which malloc then keeps.
+        groups, moments = _native.group_doubles(parameters), (1 + deviations) * held
+        block = device.empty((groups + moments,), "float64")
         accumulator = cls(
             device,
             0,
-            device.empty((parameters,), "float64"),
-            device.empty((parameters,), "float64") if deviations else None,
-            device.empty((_native.group_doubles(parameters),), "float64"),
+            block.part(groups, (held,)),
+            block.part(groups + held, (held,)) if deviations else None,
+            block.part(0, (groups,)),
         )
-        _native.moments_reset(device, accumulator)
+        _native.moments_reset(device, accumulator, parameters)
         return accumulator
 
     def update(
@@ -56,9 +61,8 @@ class Accumulator:
             offset += math.prod(part.shape[1:])
         self.count += len(parts[0])
 
-    def update_checked(self, tree: Tree) -> None:
-        """Waits for the device. After an error the accumulator is of no use."""
-        self.update(*tree.leaves.values())
+    def require_finite(self, tree: Tree) -> None:
+        """After an update with that tree. Waits for the device."""
         assert self.groups is not None
         if not np.isfinite(self.device.download(self.groups.part(0, (_GROUPS,)))).all():
             raise ValueError(_not_finite(tree, self.device))
@@ -85,7 +89,7 @@ class Accumulator:
                     return device.fetch(self.device, tensor)
                 return device.upload(self.device.download(tensor))
             copy = device.empty(tensor.shape, "float64")
-            _copy_into(device, tensor, 0, copy)
+            copy_into(device, tensor, 0, copy)
             return copy
 
         return Accumulator(
@@ -96,17 +100,8 @@ class Accumulator:
     def arrays(self) -> list[Tensor]:
         return [each for each in (self.mean, self.deviations, self.groups) if each is not None]
 
-    def read(
-        self, tensor: Tensor, first: int, shape: tuple[int, ...], library: str, factor: float = 1.0
-    ) -> Any:
-        result = Result(library, self.device, shape, "float64")
-        _copy_into(self.device, tensor, first, result.tensor, factor)
-        return result.finish()
 
-
-def _copy_into(
-    device: Device, source: Tensor, first: int, out: Tensor, factor: float = 1.0
-) -> None:
+def copy_into(device: Device, source: Tensor, first: int, out: Tensor, factor: float = 1.0) -> None:
     """out = factor * source[first : first + out.size]."""
     if size := math.prod(out.shape):
         _native.materialize(

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradvar._backend import CPU, Tensor, _native
-from gradvar._core import Accumulator, Layout, SignalToNoise, Tree, layout_of, whole_number
+from gradvar._core import (
+    Accumulator,
+    CompactAccumulator,
+    Layout,
+    SignalToNoise,
+    Tree,
+    layout_of,
+    whole_number,
+)
 
 STATE_VERSION = 1
 _ARRAYS = ("mean", "squared_deviations", "groups")
@@ -26,7 +34,7 @@ class Moments:
     """
 
     def __init__(self) -> None:
-        self._state: Accumulator | None = None  # replaced and never changed, so it can be shared
+        self._state: CompactAccumulator | None = None
         self._layout = Layout("none")
         self._library = "numpy"
         self._lock = threading.Lock()
@@ -36,14 +44,10 @@ class Moments:
         tree = Tree(grads, known=self._layout)
         if len(tree.first) == 0:
             return
-        device = tree.first._device()
         with self._lock:
-            if self._state is None:
-                state = Accumulator.empty(device, tree.layout.parameters)
-            else:
+            if self._state is not None:
                 self._layout.require_match(tree.layout, "grads", *_MISMATCH)
-                state = self._state.copy_on(device)
-            state.update_checked(tree)
+            state = CompactAccumulator.updated(self._state, tree)
             self._layout, self._library = tree.layout, tree.first._source.library
             self._state = state
 
@@ -62,44 +66,44 @@ class Moments:
                 self._layout, self._library, self._state = layout, library, state
             else:
                 self._layout.require_match(layout, "other", *_MISMATCH)
-                merged = self._state.copy_on(self._state.device)
-                merged.merge(state)
+                merged = self._state.copy_on(self._state.held.device, {})
+                merged.merge(state.whole())
                 merged.device.wait()  # the next call may be on another stream
-                self._state = merged
+                self._state = CompactAccumulator.of(merged)
 
     @property
     def count(self) -> int:
-        return self._state.count if self._state else 0
+        return self._state.held.count if self._state else 0
 
     @property
     def mean(self) -> Any:
         state = self._with_samples(1, "a mean")
-        return self._read(state, state.mean, 1.0)
+        return self._read(state, state.held.mean, 1.0)
 
     @property
     def variance(self) -> Any:
         """Per parameter, with ddof = 1."""
         state = self._with_samples(2, "a variance")
-        assert state.deviations is not None
-        return self._read(state, state.deviations, 1 / (state.count - 1))
+        assert state.held.deviations is not None
+        return self._read(state, state.held.deviations, 1 / (state.held.count - 1))
 
     @property
     def snr(self) -> SignalToNoise:
         """Over all parameters together."""
-        return self._with_samples(2, "an SNR").finish()
+        return self._with_samples(2, "an SNR").whole().finish()
 
     def __repr__(self) -> str:
         return f"Moments(count={self.count}, parameters={self._layout.parameters})"
 
-    def _with_samples(self, least: int, what: str) -> Accumulator:
-        if self._state is None or self._state.count < least:
+    def _with_samples(self, least: int, what: str) -> CompactAccumulator:
+        if self._state is None or self.count < least:
             needed = "1 sample" if least == 1 else f"{least} samples"
             raise ValueError(
                 f"{what} needs at least {needed}, and there are {self.count}; add more"
             )
         return self._state
 
-    def _read(self, state: Accumulator, tensor: Tensor, factor: float) -> Any:
+    def _read(self, state: CompactAccumulator, tensor: Tensor, factor: float) -> Any:
         shapes = dict(self._layout.leaves())
         offsets = dict(
             zip(shapes, accumulate(map(math.prod, shapes.values()), initial=0), strict=False)
@@ -108,11 +112,11 @@ class Moments:
             lambda path: state.read(tensor, offsets[path], shapes[path], self._library, factor)
         )
         # The state's memory may belong to another stream, which could reuse it under the copies.
-        state.device.wait()
+        state.held.device.wait()
         return tree
 
     def _saved(self, layout: Layout) -> dict[str, Any]:
-        state = self._state
+        state = self._state and self._state.whole()
         values = map(state.device.download, state.arrays) if state else [np.empty(0)] * 3
         return {
             "version": STATE_VERSION,
@@ -148,7 +152,9 @@ class Moments:
             raise ValueError(f"state is not a whole Moments.state_dict(): {reason}") from None
         if count:
             moments._layout = layout
-            moments._state = Accumulator(CPU, count, *map(CPU.upload, values))
+            moments._state = CompactAccumulator.of(
+                Accumulator(CPU, count, *map(CPU.upload, values))
+            )
         return moments
 
     def __copy__(self) -> "Moments":
@@ -167,7 +173,7 @@ class Moments:
         example = self._layout.without_jax().build(lambda path: np.empty((0, *shapes[path])))
         return {"example": example, "library": self._library}
 
-    def _restore(self, state: Accumulator | None, outline: Mapping[str, Any]) -> None:
+    def _restore(self, state: CompactAccumulator | None, outline: Mapping[str, Any]) -> None:
         self._state = state
         if state:
             self._layout, self._library = layout_of(outline["example"]), outline["library"]

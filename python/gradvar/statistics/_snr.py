@@ -22,7 +22,8 @@ def snr(grads: Any, *, scale: Any = None) -> SignalToNoise:
 
     def measured(deviations: bool) -> SignalToNoise:
         accumulator = Accumulator.empty(tree.first._device(), tree.layout.parameters, deviations)
-        accumulator.update_checked(tree)
+        accumulator.update(*tree.leaves.values())
+        accumulator.require_finite(tree)
         return accumulator.finish()
 
     result = measured(deviations=False)

@@ -7,14 +7,15 @@ import torch
 import torch.distributed as dist
 
 from gradvar._backend import describe
-from gradvar._core import Accumulator
+from gradvar._core import Accumulator, CompactAccumulator
 from gradvar.statistics import Moments
 from gradvar.torch._collectives import device_for
 
 
 def _moments_of(rank: int, own: Moments, group: Any) -> Moments:
     """That rank's, where this rank has its own. Arrays on a GPU go from card to card."""
-    state, is_sender = own._state, rank == dist.get_rank()
+    is_sender = rank == dist.get_rank()
+    state = own._state and (own._state.whole() if is_sender else own._state.held)
     index = state.device.index if state else -1
     home = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
     box: list[Any] = [None]
@@ -28,13 +29,18 @@ def _moments_of(rank: int, own: Moments, group: Any) -> Moments:
     device, received = device_for(group, kind, home), []
     for number, shape in enumerate(shapes):
         if state and is_sender:
-            array = state.read(state.arrays[number], 0, shape, "torch").to(device)
+            array = (
+                CompactAccumulator.of(state)
+                .read(state.arrays[number], 0, shape, "torch", 1.0)
+                .to(device)
+            )
         else:
             array = torch.empty(shape, dtype=torch.float64, device=device)
         dist.broadcast(array, src=rank, group=group)
         received.append(describe(array.to(home) if state or kind == "cpu" else array, "moments"))
     received[0].device.wait()  # the next call may be on another stream
-    moments._restore(Accumulator(received[0].device, count, *(a.tensor for a in received)), outline)
+    whole = Accumulator(received[0].device, count, *(a.tensor for a in received))
+    moments._restore(CompactAccumulator.of(whole), outline)
     return moments
 
 
