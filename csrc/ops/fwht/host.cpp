@@ -42,6 +42,11 @@ void share_out(const Call& call, const Dense& job) {
       transform_groups(groups_of(job, first, count));
     });
   }
+  // One such group occupies all threads, and its last sweep may then find it in the shared cache.
+  if (job.groups > 1 && bytes > greater(kLargestTaskBytes, 4 * threads * kTaskBytes)) {
+    for (i64 group = 0; group < job.groups; ++group) share_out(call, groups_of(job, group, 1));
+    return;
+  }
   const int last = last_sweep_levels(job.levels, bytes), rest = job.levels - last;
   if (rest) share_out(call, {job.from, job.to, job.dtype, job.groups << last, rest, job.width, 1});
   sweep_columns(call, {rest ? job.to : job.from, job.to, job.dtype, job.groups, last,
