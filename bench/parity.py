@@ -6,14 +6,26 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 
 import gradvar
 from bench import ceilings, parity_peers
 from bench.harness import Contender, Run, resident_megabytes
+
+
+def _quickest(peer: Callable[[int], float], choices: Iterable[int]) -> int:
+    def seconds(bits: int) -> float:
+        peer(bits)
+        start = time.perf_counter()
+        peer(bits)
+        return time.perf_counter() - start
+
+    return min(choices, key=seconds)
 
 
 def _tuned(
@@ -25,18 +37,15 @@ def _tuned(
     small = gradvar.MLP(
         [net.weights[0][:, : max(choices) + 6], *net.weights[1:]], net.biases, net.activation
     )
+    return functools.partial(peer, net, _quickest(functools.partial(peer, small), choices))
 
-    def seconds(bits: int) -> float:
-        peer(small, bits)
-        start = time.perf_counter()
-        peer(small, bits)
-        return time.perf_counter() - start
 
-    return functools.partial(peer, net, min(choices, key=seconds))
+def _widened(net: gradvar.MLP) -> gradvar.MLP:
+    return gradvar.MLP([np.float64(w) for w in net.weights], net.biases, net.activation)
 
 
 def _compare(run: Run, case: str, net: gradvar.MLP) -> dict[str, float]:
-    d, relu = net.weights[0].shape[1], net.activation == "relu"
+    d, relu = net.weights[0].shape[1], net.activation == "relu" and len(net.weights) == 2
     blocks = (20, 18) if run.on_gpu else range(9, 15)
     eager = functools.partial(parity_peers.with_torch, device=run.device)
     contenders: dict[str, Contender] = {
@@ -51,8 +60,7 @@ def _compare(run: Run, case: str, net: gradvar.MLP) -> dict[str, float]:
         if relu:
             contenders["Numba"] = _tuned(run, parity_peers.with_numba, net, range(8, 12))
 
-    wide = gradvar.MLP([np.float64(w) for w in net.weights], net.biases, net.activation)
-    exact = eager(wide, 18 if run.on_gpu else 11)
+    exact = eager(_widened(net), 18 if run.on_gpu else 11)
     return run.compare(case, contenders, lambda value: abs(value / exact - 1))
 
 
@@ -66,16 +74,10 @@ def _over_networks(run: Run, d: int) -> None:
         return float(abs(np.mean(abs(outputs) < 1) - 0.5))
 
     chosen = {f"seed {seed}": net for seed, net in enumerate(nets[: 2 if run.quick else 20])}
-    hardest, rng = min(nets, key=imbalance), np.random.default_rng(0)
-    typed = {
-        name: gradvar.MLP(
-            [np.float32(rng.choice(values, w.shape)) for w in hardest.weights], hardest.biases
-        )
-        for name, values in (("ternary", [-0.1, 0, 0.1]), ("tenths", np.arange(-3, 4) / 10))
-    }
+    hardest = min(nets, key=imbalance)
     contenders: dict[str, Contender] = {
         name: functools.partial(gradvar.parity_variance, d, net, device="cpu")
-        for name, net in {**chosen, "hardest": hardest, **typed}.items()
+        for name, net in {**chosen, "hardest": hardest}.items()
     }
     peer = _tuned(run, parity_peers.with_numba, nets[0], range(8, 12))  # whose time is fixed
     seconds = run.time(contenders | {"Numba": peer})
@@ -84,16 +86,64 @@ def _over_networks(run: Run, d: int) -> None:
     for name, value in {
         "median": median,
         "slowest": max(times),
-        **{k: seconds[k] for k in ("hardest", *typed, "Numba")},
+        **{k: seconds[k] for k in ("hardest", "Numba")},
     }.items():
         run.note(case, name, 1e3 * value, "ms")
     run.goal(case, "median over Numba", seconds["Numba"] / median, "times", least=8)
     for name, value in (("slowest", max(times)), (f"hardest of {len(nets)}", seconds["hardest"])):
         run.goal(case, f"{name} over Numba", seconds["Numba"] / value, "times", least=4)
         run.goal(case, f"{name} in medians", value / median, "times", most=1.5)
-    wide = gradvar.MLP([np.float64(w) for w in hardest.weights], hardest.biases)
-    exact = parity_peers.with_torch(wide, 11, "cpu")
+    exact = parity_peers.with_torch(_widened(hardest), 11, "cpu")
     run.note(case, "error of the hardest", abs(contenders["hardest"]() / exact - 1))
+
+
+def _quantised(net: gradvar.MLP) -> dict[str, gradvar.MLP]:
+    """Networks of that shape and dtype with many ties."""
+    rng, dtype = np.random.default_rng(0), net.weights[0].dtype.type
+    grids = {
+        "ternary": np.arange(-1, 2) / 10,
+        "tenths": np.arange(-3, 4) / 10,
+        "twentieths": np.arange(-6, 7) / 20,
+    }
+    weights = {
+        name: [dtype(rng.choice(grid, w.shape)) for w in net.weights]
+        for name, grid in grids.items()
+    }
+    scales = [abs(w).max() / dtype(127) for w in net.weights]
+    weights["int8"] = [np.round(w / s) * s for w, s in zip(net.weights, scales, strict=True)]
+    return {name: gradvar.MLP(each, net.biases) for name, each in weights.items()}
+
+
+def _ties(run: Run, widths: list[int], dtype: str) -> None:
+    net, is_swept = gradvar.MLP.random(widths, dtype=dtype), len(widths) == 3
+    tied = _quantised(net)
+    contenders: dict[str, Contender] = {
+        name: functools.partial(gradvar.parity_variance, widths[0], each, device="cpu")
+        for name, each in {"random": net, **tied}.items()
+    }
+    if is_swept and dtype == "float32":
+        contenders["Numba"] = _tuned(run, parity_peers.with_numba, net, range(8, 12))
+    seconds, case = run.time(contenders), f"ties, {widths} in {dtype}"
+    run.note(case, "random", 1e3 * seconds["random"], "ms")
+    for name in tied:
+        run.goal(case, name, seconds[name] / seconds["random"], "times", most=4 if is_swept else 10)
+        if "Numba" in seconds:
+            run.goal(case, f"{name} over Numba", seconds["Numba"] / seconds[name], "times", least=2)
+
+
+def _sampled(run: Run, widths: list[int], samples: int) -> None:
+    net = gradvar.MLP.random(widths)
+    contenders: dict[str, Contender] = {
+        "gradvar": lambda: gradvar.parity_variance(widths[0], net, samples=samples, device="cpu")
+    }
+    for name, xp in (("PyTorch", torch), ("NumPy", np)):
+        peer = functools.partial(parity_peers.sampled, xp, samples, net)
+        contenders[name] = functools.partial(
+            peer, _quickest(peer, range(7, 8 if run.quick else 13))
+        )
+    exact = parity_peers.sampled(np, samples, _widened(net), 10)
+    case = f"{samples} samples of {widths}"
+    run.lead(case, run.compare(case, contenders, lambda value: abs(value / exact - 1)))
 
 
 def _interrupt_delay(work: Contender) -> float:
@@ -167,16 +217,19 @@ def main(run: Run) -> None:
     )
 
     deep_d = 10 if run.quick else 22 if run.on_gpu else 18
-    for hidden in ([64, 64], [64, 64, 64], [180, 180]):
-        net = gradvar.MLP.random([deep_d, *hidden, 1], activation="tanh")
-        seconds = _compare(run, f"tanh network {[deep_d, *hidden, 1]}", net)["gradvar"]
+    for activation, hidden in product(("tanh", "relu"), ([64, 64], [64, 64, 64], [180, 180])):
+        net = gradvar.MLP.random([deep_d, *hidden, 1], activation=activation)
+        case = f"{activation} network {[deep_d, *hidden, 1]}"
+        seconds = _compare(run, case, net)["gradvar"]
         products = 2**deep_d * 2 * sum(matrix.size for matrix in net.weights[1:-1])
-        run.note(
-            f"tanh {hidden}",
-            "share of the multiply-add ceiling",
-            100 * products / seconds / peak,
-            "%",
-        )
+        run.note(case, "share of the multiply-add ceiling", 100 * products / seconds / peak, "%")
+    if not run.on_gpu:
+        for widths in ([100, 1000, 1], [100, 128, 128, 1]):
+            _sampled(run, widths, 256 if run.quick else 100_000)
+        for widths, dtype in product(
+            ([d, 10 * d, 1], [deep_d, 64, 64, 64, 1]), ("float32", "float64")
+        ):
+            _ties(run, widths, dtype)
     if run.quick:
         return
 

@@ -1,9 +1,10 @@
-"""Other ways to get the exact hinge variance, all from Var = 4^-d * sum over x != 0 of b^2 |g|^2.
+"""Other ways to get the hinge variance, all from Var = 4^-d * sum over x != 0 of b^2 |g|^2.
 
 Each takes binary inputs, computes in the network's dtype and sums in float64. Pre-activations come
 from a table of the low bits plus one row for the high bits, as in gradvar's own kernels.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 import gradvar
+from gradvar.parity._sampled import draw_points
 
 
 def _bits(count: int, dtype: Any) -> Any:
@@ -40,7 +42,21 @@ def _relu_block(xp: Any, z: Any, factor: Any, layers: list[Any]) -> tuple[Any, A
     return output, squares + 1 + factor * (gates @ (head * head))
 
 
-def _tanh_block(xp: Any, z: Any, factor: Any, layers: list[Any]) -> tuple[Any, Any]:
+def _through_tanh(xp: Any, values: Any, delta: Any) -> Any:
+    if xp is not np:
+        return torch.ops.aten.tanh_backward(delta.expand_as(values), values)
+    values *= values
+    np.subtract(1, values, out=values)
+    return np.multiply(values, delta, out=values)
+
+
+def _through_relu(xp: Any, values: Any, delta: Any) -> Any:
+    if xp is not np:
+        return torch.ops.aten.threshold_backward(delta.expand_as(values), values, 0)
+    return np.multiply(values > 0, delta, out=values)
+
+
+def _deep_block(is_relu: bool, xp: Any, z: Any, factor: Any, layers: list[Any]) -> tuple[Any, Any]:
     def squares(matrix: Any) -> Any:
         return (
             np.vecdot(matrix, matrix) if xp is np else torch.linalg.vector_norm(matrix, dim=1) ** 2
@@ -48,19 +64,13 @@ def _tanh_block(xp: Any, z: Any, factor: Any, layers: list[Any]) -> tuple[Any, A
 
     values, factors = [], [factor]
     for matrix, bias in zip(layers[::2], layers[1::2], strict=True):
-        values.append(xp.tanh(z, out=z))
+        values.append(xp.clip(z, 0, None, out=z) if is_relu else xp.tanh(z, out=z))
         factors.append(squares(z) + 1)
         z = z @ matrix.T
         z += bias
     norm, delta = factors.pop(), layers[-2]
     for layer in reversed(range(len(values))):
-        slope = values[layer]
-        if xp is np:
-            slope *= slope
-            np.subtract(1, slope, out=slope)
-            slope *= delta
-        else:
-            slope = torch.ops.aten.tanh_backward(delta.expand_as(slope), slope)
+        slope = (_through_relu if is_relu else _through_tanh)(xp, values[layer], delta)
         norm = norm + squares(slope) * factors[layer]
         delta = slope @ layers[2 * layer - 2] if layer else None
     return z[:, 0], norm
@@ -79,8 +89,13 @@ def _blocked(xp: Any, convert: Any, net: gradvar.MLP, low_bits: int, block: Any)
     return float(total) / 4.0 ** net.weights[0].shape[1]
 
 
-def _terms(xp: Any, activation: str) -> Callable[..., Any]:
-    evaluate = _relu_block if activation == "relu" else _tanh_block
+def _terms(xp: Any, net: gradvar.MLP) -> Callable[..., Any]:
+    is_relu = net.activation == "relu"
+    evaluate = (
+        _relu_block
+        if is_relu and len(net.weights) == 2
+        else functools.partial(_deep_block, is_relu)
+    )
 
     def terms(low: Any, row: Any, factor: Any, layers: list[Any]) -> Any:
         output, norm = evaluate(xp, low + row, factor, layers)
@@ -90,14 +105,27 @@ def _terms(xp: Any, activation: str) -> Callable[..., Any]:
 
 
 def with_numpy(net: gradvar.MLP, low_bits: int) -> float:
-    return _blocked(np, np.asarray, net, low_bits, _terms(np, net.activation))
+    return _blocked(np, np.asarray, net, low_bits, _terms(np, net))
 
 
 def with_torch(net: gradvar.MLP, low_bits: int, device: str) -> float:
     def convert(array: Any) -> Any:
         return torch.as_tensor(array, device=device)
 
-    return _blocked(torch, convert, net, low_bits, _terms(torch, net.activation))
+    return _blocked(torch, convert, net, low_bits, _terms(torch, net))
+
+
+def sampled(xp: Any, samples: int, net: gradvar.MLP, block_bits: int) -> float:
+    """From the points that gradvar draws with its default seed."""
+    first, d = net.weights[0], net.weights[0].shape[1]
+    convert, terms = np.asarray if xp is np else torch.as_tensor, _terms(xp, net)
+    layers = [convert(a) for pair in zip(net.weights, net.biases, strict=True) for a in pair]
+    words, total = draw_points(np.random.default_rng([0, 1]), samples, d), 0
+    for start in range(0, samples, 2**block_bits):
+        bits = np.unpackbits(words[start : start + 2**block_bits].view(np.uint8), 1, d, "little")
+        x = convert(bits.astype(first.dtype))
+        total += terms(x @ layers[0].T, layers[1], x.sum(1) + 1, layers[2:]).sum(dtype=xp.float64)
+    return float(total) / samples * (1 - 2.0**-d) * 2.0**-d
 
 
 @torch.compile(dynamic=False)

@@ -132,8 +132,8 @@ def _mean_and_variance(gradients: Any) -> Any:
 
 
 def _fill_tables(weight: Any) -> None:
-    """What a `Moments` holds, and the mean and variance that it hands out, in new memory."""
-    _ = [torch.from_numpy(np.empty(weight.shape)).zero_() for _ in range(4)]
+    """The mean and variance that a `Moments` hands out, in new memory."""
+    _ = [torch.from_numpy(np.empty(weight.shape)).zero_() for _ in range(2)]
 
 
 def _layer(
@@ -152,7 +152,7 @@ def _layer(
             contenders["Opacus"] = lambda: reduce(_opacus(layer, x, delta))
             contenders["BackPACK"] = functools.partial(_backpack, work, layer, x, delta)
         if work == "moments" and isinstance(layer, nn.Embedding) and not run.on_gpu:
-            contenders["plain fill of four tables"] = functools.partial(_fill_tables, layer.weight)
+            contenders["plain fill of two tables"] = functools.partial(_fill_tables, layer.weight)
         if work == "norms" and not isinstance(layer, nn.Conv2d):
             contenders["Opacus, ghost"] = functools.partial(_opacus_ghost, layer, x, delta)
         return contenders

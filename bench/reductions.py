@@ -81,6 +81,13 @@ def _measure(run: Run, copy_bandwidth: float, label: str, x: Any, with_norms: bo
     def plain_sum() -> None:
         ceilings.library().plain_sum(x.data_ptr(), x.numel(), ceilings.threads())
 
+    def plain_passes() -> None:
+        """The least that moments take: the sum, and a state and its copy in new memory."""
+        plain_sum()
+        state = torch.from_numpy(np.empty((2, x.shape[1]))).fill_(1)
+        _ = [torch.from_numpy(np.empty(x.shape[1])).copy_(row) for row in state]
+
+    yardsticks = {"plain sum": plain_sum} | ({"plain passes": plain_passes} if len(x) <= 8 else {})
     # The contenders, the exact result, and how many arrays like it a call writes.
     cases = {"moments": (_moments, x.double().var(0), 2)}
     if with_norms:
@@ -91,8 +98,7 @@ def _measure(run: Run, copy_bandwidth: float, label: str, x: Any, with_norms: bo
             torch.cuda.empty_cache()  # CuPy and JAX cannot use what PyTorch holds
         seconds = run.compare(
             case,
-            run.rotated(functools.partial(contenders, run), x)
-            | ({} if run.on_gpu else {"plain sum": plain_sum}),
+            run.rotated(functools.partial(contenders, run), x) | ({} if run.on_gpu else yardsticks),
             lambda got, exact=exact: relative_error(got[-1], exact),
         )
         if run.on_gpu:

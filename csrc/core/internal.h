@@ -48,11 +48,15 @@ GRADVAR_API gradvar_status gradvar_internal_fused_product(
     const gradvar_term* terms, int32_t term_count, void* batch_sum, double* norms,
     const gradvar_moments* moments, int64_t offset, const gradvar_context* context);
 
-// gradvar_moments_add for arrays that lack some rows of tables, so that these terms' parameters start at
-// `place` in them. `rows` is null, or lists those that a lookup's table has. Python checks the arguments.
-GRADVAR_API gradvar_status gradvar_internal_moments_add_held(const gradvar_moments* moments, int64_t offset, int64_t place,
-                                   const int64_t* rows, int64_t row_count, const gradvar_term* terms, int32_t term_count,
-                                   const gradvar_context* context);
+// gradvar_moments_add for arrays that lack some rows of tables, so that these terms' parameters
+// start at `place` in them. `rows` is null, or lists those that a lookup's table has. Python checks
+// the arguments.
+GRADVAR_API gradvar_status gradvar_internal_moments_add_held(const gradvar_moments* moments,
+                                                             int64_t offset, int64_t place,
+                                                             const int64_t* rows, int64_t row_count,
+                                                             const gradvar_term* terms,
+                                                             int32_t term_count,
+                                                             const gradvar_context* context);
 
 // 0 if the library was built without OpenMP.
 GRADVAR_API int32_t gradvar_internal_has_threads(void);

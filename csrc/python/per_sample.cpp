@@ -260,13 +260,14 @@ void bind_terms(py::module_& module) {
 void bind_moments(py::module_& module) {
   module.def("group_doubles", [](int64_t parameters) { return GRADVAR_GROUP_DOUBLES(parameters); });
 
-  module.def("moments_reset", [](const py::object& device, const py::object& state, int64_t parameters) {
-    gradvar_moments moments = moments_of(state);
-    moments.parameters = parameters;
-    invoke(device, py::none(), [&](const gradvar_context* context) {
-      return gradvar_moments_reset(&moments, context);
-    });
-  });
+  module.def("moments_reset",
+             [](const py::object& device, const py::object& state, int64_t parameters) {
+               gradvar_moments moments = moments_of(state);
+               moments.parameters = parameters;
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_moments_reset(&moments, context);
+               });
+             });
 
   module.def("moments_add",
              [](const py::object& device, const py::object& state, int64_t offset,
@@ -280,16 +281,18 @@ void bind_moments(py::module_& module) {
                });
              });
 
-  module.def("moments_add_held",
-             [](const py::object& device, const py::object& state, int64_t parameters, int64_t offset, int64_t place,
-                const Tensor* rows, const py::sequence& given) {
-               gradvar_moments moments = moments_of(state);
-               moments.parameters = parameters;
-               const Terms terms(given);
-               invoke(device, py::none(), [&](const gradvar_context* context) {
-                 return gradvar_internal_moments_add_held(&moments, offset, place, data_or_null<int64_t>(rows), rows ? rows->shape.at(0) : 0, terms.views.data(), terms.count(), context);
-               });
-             });
+  module.def("moments_add_held", [](const py::object& device, const py::object& state,
+                                    int64_t parameters, int64_t offset, int64_t place,
+                                    const Tensor* rows, const py::sequence& given) {
+    gradvar_moments moments = moments_of(state);
+    moments.parameters = parameters;
+    const Terms terms(given);
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_internal_moments_add_held(&moments, offset, place, data_or_null<int64_t>(rows),
+                                               rows ? rows->shape.at(0) : 0, terms.views.data(),
+                                               terms.count(), context);
+    });
+  });
 
   module.def("fused_product", [](const py::object& device, const py::sequence& given,
                                  const Tensor& batch_sum, const Tensor* norms,

@@ -84,7 +84,8 @@ def test_the_fused_product_leaves_it_out_of_the_sum(backend, data, samples, kept
 
 
 @pytest.mark.parametrize(
-    "shape", [(1100, 1, 3, 5), (3, 1, 1100, 9), (2, 1, 70, 5000), (5, 9, 300, 270)]
+    "shape",
+    [(1100, 1, 3, 5), (3, 1, 1100, 9), (2, 1, 70, 5000), (200, 1, 270, 290), (5, 9, 300, 270)],
 )
 def test_past_one_slice_band_and_tile(backend, shape):
     *front, rows, columns = shape
@@ -93,12 +94,13 @@ def test_past_one_slice_band_and_tile(backend, shape):
     check(backend, built, reference.dense(wide(x), wide(delta)), normal(rows, columns))
 
 
-@pytest.mark.parametrize("positions", [1, 3])
+@pytest.mark.parametrize(("positions", "side"), [(1, 0), (1, 1), (3, 0)])
 @pytest.mark.parametrize(
     ("inputs", "scales"), [(1e-25, 1e25), (1e22, 1e-22), (1, 1e-22), (1, 1e21)]
 )
-def test_squares_that_leave_the_range_of_float32(backend, positions, inputs, scales):
-    x, delta = normal(20, positions, 50) * np.float32(inputs), normal(20, positions, 47)
+def test_squares_that_leave_the_range_of_float32(backend, positions, side, inputs, scales):
+    x, delta = pair = normal(20, positions, 50), normal(20, positions, 47)
+    pair[side][:] *= np.float32(inputs)
     built = per_sample.dense(backend.put(x), backend.put(delta))
     check(
         backend, built, reference.dense(wide(x), wide(delta)), normal(47, 50) * np.float32(scales)

@@ -125,6 +125,60 @@ def example_tree():
     }
 
 
+def table_batch(backend, generator, count, rows, kind):
+    """A tree with two large tables between other leaves, and the same as one array."""
+    indices = generator.integers(rows, size=(count, 30)) * (2048 // rows)
+    delta = generator.standard_normal((count, 30, 33))
+    formed = reference.embedding(indices, delta, 2048)
+    table = per_sample.embedding(backend.put(indices), backend.put(delta), 2048)
+    other = {"table": table, "tied": table + table, "array": backend.put(formed)}[kind]
+    grads = {"a": backend.put(delta[:, 0]), "b": table, "c": backend.put(delta[:, 1]), "d": other}
+    parts = delta[:, 0], formed, delta[:, 1], formed * (1 + (kind == "tied"))
+    return grads, np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+
+
+@only(CPUS)
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [(3, 64, "table"), (2, 2048, "table"), (4, 512, "table")],
+        [(3, 2048, "table"), (60, 2048, "table"), (2, 8, "table")],
+        [(2, 2048, "table"), (2, 2048, "tied"), (2, 2048, "table")],
+        [(2, 64, "table"), (2, 2048, "array")],
+    ],
+    ids=["more rows", "most rows", "then tied", "then an array"],
+)
+def test_tables_of_which_few_rows_are_touched(backend, batches):
+    generator, moments, whole = np.random.default_rng(0), gradvar.Moments(), gradvar.Moments()
+    seen = []
+    for batch in batches:
+        grads, flat = table_batch(backend, generator, *batch)
+        earlier = copy.copy(moments)
+        moments.update(grads)
+        whole.update(flat)
+        earlier.merge(gradvar.moments(grads))
+        seen.append(flat)
+        values = np.concatenate(seen)
+        for own in (moments, earlier, pickle.loads(pickle.dumps(moments))):
+            for got, exact in ((own.mean, values.mean(0)), (own.variance, values.var(0, ddof=1))):
+                got = np.concatenate([leaf.ravel() for leaf in got.values()])
+                np.testing.assert_allclose(got, exact, rtol=1e-11, atol=1e-15)
+            assert own.snr.stderr == pytest.approx(whole.snr.stderr, rel=1e-9)
+            groups = [each.state_dict()["groups"] for each in (own, whole)]
+            np.testing.assert_allclose(*groups, rtol=1e-11, atol=1e-13)
+
+
+def test_a_table_takes_memory_for_its_touched_rows_alone():
+    indices, delta = np.array([[5], [2**24 - 1]]), np.ones((2, 1, 2**12))
+    moments = gradvar.moments(per_sample.embedding(indices, delta, 2**24))  # whole, 1 TB
+    moments.update(per_sample.embedding(indices - 1, delta, 2**24))
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        moments.update(per_sample.embedding(indices, delta * np.nan, 2**24))
+    assert moments.count == 4
+    with pytest.raises(MemoryError, match="a result of shape"):
+        _ = moments.mean
+
+
 def test_results_keep_the_nesting():
     tree = example_tree()
     mean = gradvar.moments(tree).mean

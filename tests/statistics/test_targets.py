@@ -83,6 +83,14 @@ ALGORITHMS = {
 
 
 @only(CPUS)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(("count", "targets", "width"), [(1500, 7, 4500), (2700, 201, 45)])
+def test_sums_over_several_runs_of_rows_columns_and_targets(backend, count, targets, width, dtype):
+    grads, slopes = normal((count, width), (targets, count), dtype=dtype)
+    check(backend, grads, [grads], slopes, tolerance_for(grads))
+
+
+@only(CPUS)
 def test_pairs_whose_strips_go_to_a_thread_each(backend, monkeypatch):
     shapes = (1400, 24), (1400, 20), (1400, 210), (300, 1400)
     x, delta, stored, slopes = normal(*shapes, dtype=np.float32)

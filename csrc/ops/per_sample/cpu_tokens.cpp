@@ -56,8 +56,11 @@ void merge_table_rows(const MergeRuns& shared_job, i64 first, i64 end) {
   const MergeRuns job = shared_job;  // so that the compiler knows that stores cannot change it
   const Tokens& tokens = job.tokens;
   const i64 width = tokens.lookup.rows.features.length;
-  for (i64 row = first, start = first_from(tokens.keys, tokens.count, table_row(job, first)); row < end; ++row) {
-    const auto in_row = [&](i64 at) { return at < tokens.count && row_of(tokens.keys[at]) == table_row(job, row); };
+  for (i64 row = first, start = first_from(tokens.keys, tokens.count, table_row(job, first));
+       row < end; ++row) {
+    const auto in_row = [&](i64 at) {
+      return at < tokens.count && row_of(tokens.keys[at]) == table_row(job, row);
+    };
     if (!in_row(start)) {
       for (i64 c = 0; c < width; ++c) merge(job.state, row * width + c, job.samples, 0, 0);
       continue;
@@ -68,7 +71,8 @@ void merge_table_rows(const MergeRuns& shared_job, i64 first, i64 end) {
       alignas(64) double shift[kRun], values[kRun], sums[kRun], squares[kRun];
       at = sum_run(tokens, start, columns, shift);
       if (!in_row(at)) {  // the usual case, which then takes no division
-        for (i64 c = 0; c < columns.count; ++c) merge_present(job, row * width + column + c, 1, shift[c], 0, 0);
+        for (i64 c = 0; c < columns.count; ++c)
+          merge_present(job, row * width + column + c, 1, shift[c], 0, 0);
         continue;
       }
       double present = 1;

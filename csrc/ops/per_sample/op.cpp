@@ -92,9 +92,11 @@ gradvar_status gradvar_moments_add(const gradvar_moments* moments, int64_t offse
   });
 }
 
-gradvar_status gradvar_internal_moments_add_held(const gradvar_moments* moments, int64_t offset, int64_t place,
-                                   const int64_t* rows, int64_t row_count, const gradvar_term* terms, int32_t term_count,
-                                   const gradvar_context* context) {
+gradvar_status gradvar_internal_moments_add_held(const gradvar_moments* moments, int64_t offset,
+                                                 int64_t place, const int64_t* rows,
+                                                 int64_t row_count, const gradvar_term* terms,
+                                                 int32_t term_count,
+                                                 const gradvar_context* context) {
   return run(context, [&](Call& call) {
     const Gradients all = checked_gradients(call, terms, term_count);
     Outputs outputs = checked_outputs(all, moments, 0, nullptr);

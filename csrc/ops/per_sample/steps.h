@@ -25,7 +25,8 @@ struct Outputs {
   reduce::Groups groups = {};
   void* sum = nullptr;  // of one product, without factor or scale; float64 if the gradients are
   bool adds_to_norms = false, adds_to_sum = false;  // the first excludes groups
-  // For one lookup: the state has only these rows of the table. They ascend, and include all tokens'.
+  // For one lookup: the state has only these rows of the table. They ascend, and include all
+  // tokens'.
   const i64* held_rows = nullptr;
   i64 held_count = 0;
 

@@ -64,7 +64,8 @@ void add_token_statistics(Call& call, const Gradients& gradients, const Outputs&
     const Outputs own = outputs.from_sample(first);
     const reduce::Groups& groups = own.groups;
     const Tokens tokens = sorted_tokens(call, slice.terms[0], slice.samples, slice.scale);
-    for_each_row(call, MergeRuns{{}, tokens, slice.samples, own.state, own.held_rows}, own.held_rows ? own.held_count : slice.rows, slice.columns,
+    for_each_row(call, MergeRuns{{}, tokens, slice.samples, own.state, own.held_rows},
+                 own.held_rows ? own.held_count : slice.rows, slice.columns,
                  GRADVAR_DISPATCH(merge_table_rows));
     double* norms = own.norms ? own.norms : call.reserve<double>(slice.samples);
     if (own.norms || groups.sums) norms_of(call, tokens, slice.samples, norms, false);
