@@ -15,7 +15,7 @@ from typing import Any
 Contender = Callable[[], Any]
 
 # Thread pools spin for a while after their work, which would slow whoever is timed next.
-_SETTLE_SECONDS = 0.05
+_SETTLE_SECONDS = 0.15
 _ROUND_SECONDS = 0.1
 _ENOUGH_SECONDS = 2.5  # of samples from a slow contender
 _SHORT_ROUND_SECONDS = 0.02

@@ -91,6 +91,15 @@ def test_sums_over_several_runs_of_rows_columns_and_targets(backend, count, targ
 
 
 @only(CPUS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "columns"), [(3, 32), (75, 59)])
+def test_sums_of_a_dense_layer_that_is_not_formed(backend, rows, columns, dtype):
+    x, delta, slopes = normal((2800, columns), (2800, rows), (2, 2800), dtype=dtype)
+    grads = per_sample.dense(x, delta[::-1])._scaled(0.5)
+    check(backend, grads, [layers.dense(wide(x), wide(delta[::-1])) / 2], slopes, tolerance_for(x))
+
+
+@only(CPUS)
 def test_pairs_whose_strips_go_to_a_thread_each(backend, monkeypatch):
     shapes = (1400, 24), (1400, 20), (1400, 210), (300, 1400)
     x, delta, stored, slopes = normal(*shapes, dtype=np.float32)

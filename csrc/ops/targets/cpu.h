@@ -9,16 +9,17 @@ namespace targets {
 
 constexpr i64 kMostBlockTargets = 192, kColumnUnit = 32;
 
-// Each group's sum of factor * slopes[n][h] * rows[n], for contiguous rows. Only inner products of
-// groups are wanted, so a group's sums are in the kernel's own order, with zeros that fill the rows
-// up to a multiple of kColumnUnit. On a GPU, a product and the rows' norms do this.
+// Each group's sum of factor * slopes[n][h] * rows[n], for contiguous rows. With `left`, a sample's
+// gradient is the outer product of that and its row. Only inner products of groups are wanted, so a
+// group's sums are in the kernel's own order, with zeros that fill each row up to a multiple of
+// kColumnUnit. On a GPU, a product and the rows' norms do this.
 struct GroupSums {
-  View rows, slopes;
+  View left, rows, slopes;
   double factor;
   i64 samples;
   void* sums;
   bool adds;
-  double* norms;  // [sample]: gains |factor * rows[n]|^2; may be null
+  double* norms;  // [sample]: gains |factor * rows[n]|^2; null with `left`, or if unwanted
 };
 
 }  // namespace targets
