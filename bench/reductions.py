@@ -87,7 +87,6 @@ def _measure(run: Run, copy_bandwidth: float, label: str, x: Any, with_norms: bo
         state = torch.from_numpy(np.empty((2, x.shape[1]))).fill_(1)
         _ = [torch.from_numpy(np.empty(x.shape[1])).copy_(row) for row in state]
 
-    yardsticks = {"plain sum": plain_sum} | ({"plain passes": plain_passes} if len(x) <= 8 else {})
     # The contenders, the exact result, and how many arrays like it a call writes.
     cases = {"moments": (_moments, x.double().var(0), 2)}
     if with_norms:
@@ -98,7 +97,8 @@ def _measure(run: Run, copy_bandwidth: float, label: str, x: Any, with_norms: bo
             torch.cuda.empty_cache()  # CuPy and JAX cannot use what PyTorch holds
         seconds = run.compare(
             case,
-            run.rotated(functools.partial(contenders, run), x) | ({} if run.on_gpu else yardsticks),
+            run.rotated(functools.partial(contenders, run), x)
+            | ({} if run.on_gpu else {"plain sum": plain_sum}),
             lambda got, exact=exact: relative_error(got[-1], exact),
         )
         if run.on_gpu:
@@ -109,6 +109,9 @@ def _measure(run: Run, copy_bandwidth: float, label: str, x: Any, with_norms: bo
             share = 100 * seconds["plain sum"] / seconds["gradvar"]
             unit = f"% of {x.nbytes / seconds['plain sum'] / 1e9:.1f} GB/s"
             run.note(case, "share of the plain sum's bandwidth", share, unit)
+    if len(x) <= 8 and not run.on_gpu:  # apart: pages come slowly after the peers' large arrays
+        limits = {"plain sum": plain_sum, "plain passes": plain_passes}
+        run.compare(f"the limit, {label}", {"gradvar": _moments(run, x)["gradvar"], **limits})
 
 
 def _small_calls(run: Run, small: Any) -> None:
