@@ -14,6 +14,12 @@ bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anywa
 
 void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
 
+void scaled_rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate);
+
+// norms (+)= `found`, or where that is doubtful, a norm from float64 gradients.
+void put_checked(Call& call, const Gradients& gradients, double* found, const double* scales,
+                 double* norms, bool accumulate);
+
 // Of a factor with one position, in workspace that stays reserved.
 template <class T>
 View squares_of(Call& call, const View& factor, i64 samples, Extremes* extremes);
