@@ -31,6 +31,18 @@ namespace gradvar {
 using i64 = long long;
 using u64 = unsigned long long;
 
+// The unsigned integer that is as wide as a float or a double.
+template <class T>
+struct WordOf {
+  using Type = u64;
+};
+template <>
+struct WordOf<float> {
+  using Type = unsigned;
+};
+template <class T>
+using Word = typename WordOf<T>::Type;
+
 GRADVAR_INLINE constexpr i64 ceil_div(i64 value, i64 step) { return (value + step - 1) / step; }
 GRADVAR_INLINE constexpr i64 round_up(i64 value, i64 step) { return ceil_div(value, step) * step; }
 

@@ -37,15 +37,7 @@ using Vector = typename VectorOf<T, Lanes>::Type;
 
 // The unsigned vector with the lanes of Vector<T>.
 template <class T>
-struct BitsOf {
-  using Type = Vector<u64>;
-};
-template <>
-struct BitsOf<float> {
-  using Type = Vector<unsigned>;
-};
-template <class T>
-using Bits = typename BitsOf<T>::Type;
+using Bits = Vector<Word<T>>;
 
 // Loads and stores need no alignment, not even the element's.
 template <class V>

@@ -78,17 +78,6 @@ struct Chunk {
 constexpr int kStripBits = 5, kStrip = 1 << kStripBits, kStrips = kColumns / kStrip;
 constexpr int kFieldRows = kStrip + kStrips + kRows;
 
-template <class T>
-struct ResidueOf {
-  using Type = u64;
-};
-template <>
-struct ResidueOf<float> {
-  using Type = unsigned;
-};
-template <class T>
-using Residue = typename ResidueOf<T>::Type;
-
 // Units are reordered into chunks, and padded with ones that are never active.
 template <class T>
 struct SweepTables {
@@ -96,19 +85,19 @@ struct SweepTables {
   int d, units, chunk_count, rows;
   Encoding encoding;
   Chunk* chunks;
-  double* weights;       // [coordinate][unit]
-  double* biases;        // [unit]
-  double* middle;        // [row][unit]: what the row's bits add to the pre-activation
-  T* low;                // [column][unit]: what the column's bits add, less the lowering
-  int* numbers;          // [unit]: its place in the network, or -1 for padding
-  T* windows;            // [unit]: of doubt
-  Residue<T>* residues;  // [kFieldRows and on][unit]
-  T* residue_windows;    // [unit]: the window if the residues settle it, and otherwise -1
-  T* head;               // [unit]: the output weight u
-  T* head_squared;       // [unit]
-  double* magnitudes;    // [unit]: |u|
-  double* floors;        // [unit]: the least of |u| low
-  double* spans;         // [unit]: the greatest of |u| low, less the floor
+  double* weights;     // [coordinate][unit]
+  double* biases;      // [unit]
+  double* middle;      // [row][unit]: what the row's bits add to the pre-activation
+  T* low;              // [column][unit]: what the column's bits add, less the lowering
+  int* numbers;        // [unit]: its place in the network, or -1 for padding
+  T* windows;          // [unit]: of doubt
+  Word<T>* residues;   // [kFieldRows and on][unit]
+  T* residue_windows;  // [unit]: the window if the residues settle it, and otherwise -1
+  T* head;             // [unit]: the output weight u
+  T* head_squared;     // [unit]
+  double* magnitudes;  // [unit]: |u|
+  double* floors;      // [unit]: the least of |u| low
+  double* spans;       // [unit]: the greatest of |u| low, less the floor
   // [column / 32 % 8][unit][column % 32][column / 256]: (|u| low - floor) / step, rounded. Two
   // columns share a 32-bit word, so sums are widened by a mask and a shift.
   short* levels;

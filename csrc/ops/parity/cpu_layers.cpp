@@ -46,6 +46,7 @@ class Tile {
  private:
   // A matrix of F has this many points.
   static constexpr int kPart = kProductColumns<F>, kParts = kPoints / kPart;
+  static_assert(kRowSlack >= kProductRows - 1);
 
   const W* weights(int layer) const { return static_cast<const W*>(net_.weights[layer]); }
   const W* biases(int layer) const { return static_cast<const W*>(net_.biases[layer]); }

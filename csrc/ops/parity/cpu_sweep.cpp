@@ -116,9 +116,8 @@ int mark_estimates(const SweepTables<T>& tables, const Estimates& estimates, boo
   for (int first = 0; first < tables.rows * kColumns; first += 64) {
     u64 within = 0, beyond = 0;  // certainly so; an estimate that overflowed is neither
     GRADVAR_UNROLL for (int lane = 0; lane < 64; lane += kLanes<float>) {
-      const auto bits =
-          bit_cast<Bits<float>>(load(&estimates[first / kColumns][first % kColumns + lane]));
-      const auto size = bit_cast<Vector<float>>(bits & 0x7fffffff);
+      const auto size =
+          sizes_of<float>(load(&estimates[first / kColumns][first % kColumns + lane]));
       within |= less_bits(size, splat(1 - tables.margin)) << lane;
       beyond |= less_bits(splat(1 + tables.margin), size) << lane;
     }
@@ -174,9 +173,12 @@ double mark_unsure(const SweepTables<T>& tables, const SweepScratch<T>& scratch,
     for (int p = 0; p < lesser(kTogether, count - done); ++p) {
       const int offset = unsure[done + p];
       double output = outputs[p];
-      if (settle_output(net, output, tables.output_error) ||
-          (sizeof(T) == 4 && settle_output(net, output = careful_output(tables, scratch, offset),
-                                           output_error<double>(net, net.widths[1] + 4)))) {
+      bool is_settled = settle_output(net, output, tables.output_error);
+      if (!is_settled && sizeof(T) == 4) {
+        output = careful_output(tables, scratch, offset);
+        is_settled = settle_output(net, output, output_error<double>(net, net.widths[1] + 4));
+      }
+      if (is_settled) {
         mark(offset, output);
         continue;
       }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cpu/product.h"
-#include "ops/parity/cpu_kinks.h"
+#include "cpu/read.h"
+#include "ops/parity/params.h"
 
 namespace gradvar::GRADVAR_ISA {
 namespace {
@@ -24,17 +25,6 @@ struct Units {
   int numbers[kUnitRun];
 };
 
-template <class W>
-GRADVAR_INLINE void widen_row(const W* from, i64 count, double* to) {
-  constexpr int kStep = kLanes<double>;
-  if (count < kStep) {
-    for (i64 k = 0; k < count; ++k) to[k] = from[k];
-    return;
-  }
-  for (i64 k = 0; k < count - kStep; k += kStep) store(to + k, load_wide(from + k));
-  store(to + count - kStep, load_wide(from + count - kStep));
-}
-
 // Row r of z = the bias of unit r of the list + its row of `matrix` times the inputs. Inputs whose
 // bit in `live` is clear are left out. Biases may be null, and z has room for whole register tiles.
 template <class W, class T, class Bias>
@@ -53,7 +43,8 @@ __attribute__((noinline)) void multiply_rows(const W* matrix, const Bias* biases
         if constexpr (sizeof(W) == sizeof(T)) {
           rows[r] = row;
         } else {  // widening each as it is broadcast would take a port from the multiply-adds
-          widen_row(row, lesser(round_up(count, kLanes<T>), stride - start), wide[r]);
+          convert<W>(reinterpret_cast<const char*>(row), sizeof(W),
+                     lesser(round_up(count, kLanes<T>), stride - start), wide[r]);
           rows[r] = wide[r];
         }
       }

@@ -106,15 +106,15 @@ class Wanted {
   __attribute__((noinline)) void add_missed(i64 first, u64 doubted) {
     using Signed = decltype(Vector<T>{} < 0);
     const i64 units = tables_.units;
-    const Residue<T>* const residues = tables_.residues + first;
+    const Word<T>* const residues = tables_.residues + first;
     Bits<T> shared[Vectors] = {}, ends[Vectors];
     u64 unsettled = 0;
     Vector<T> factors[Vectors] = {}, run{};
-    const Residue<T>* row = residues + kFieldRows * units;
+    const Word<T>* row = residues + kFieldRows * units;
     for (int i = kColumnBits + __builtin_ctz(tables_.rows); i <= tables_.d; ++i, row += units) {
       const int input = i < tables_.d ? input_value(tables_.encoding, corner_ >> i & 1) : 1;
       GRADVAR_UNROLL for (int v = 0; v < Vectors; ++v) shared[v] +=
-          static_cast<Residue<T>>(input) * load(row + v * kLanes<T>);
+          static_cast<Word<T>>(input) * load(row + v * kLanes<T>);
     }
     GRADVAR_UNROLL for (int v = 0; v < Vectors; ++v) {
       const Vector<T> windows = load(tables_.residue_windows + first + v * kLanes<T>);
@@ -123,7 +123,7 @@ class Wanted {
     }
     for (int p = 0; p < count_; ++p) {
       const unsigned offset = offset_of(p);
-      const Residue<T>*in_strip = residues + offset % kStrip * units,
+      const Word<T>*in_strip = residues + offset % kStrip * units,
             *of_strip = residues + (kStrip + offset / kStrip % kStrips) * units,
             *of_row = residues + (kStrip + kStrips + offset / kColumns) * units;
       const T *low = tables_.low + first + lows_[p], *cuts = cuts_ + first + rows_[p];

@@ -37,7 +37,7 @@ SideSweep<T>::SideSweep(Call& call, const Network& net, Subcube cube) : net_(net
   tables_.windows = call.reserve<T>(units);
   tables_.residue_windows = call.reserve<T>(units);
   tables_.residues =
-      call.reserve<Residue<T>>(units * (kFieldRows + tables_.d - kColumnBits - row_bits + 1));
+      call.reserve<Word<T>>(units * (kFieldRows + tables_.d - kColumnBits - row_bits + 1));
   tables_.low = call.reserve<T>(units * kColumns);
   tables_.levels = call.reserve<short>(units * kColumns);
   top_ = call.reserve_per_thread<double>(team_, units);
@@ -131,7 +131,7 @@ void SideSweep<T>::fill_residues(const Residues& residues, int slot) {
   next = std::copy(residues.weights + kColumnBits + row_bits, residues.weights + tables_.d, next);
   *next++ = residues.bias;
   for (i64 row = 0; row < next - rows; ++row)
-    tables_.residues[row * tables_.units + slot] = static_cast<Residue<T>>(rows[row]);
+    tables_.residues[row * tables_.units + slot] = static_cast<Word<T>>(rows[row]);
   const bool settles = residues.bits_needed <= int{8 * sizeof(T)};
   tables_.residue_windows[slot] = settles ? tables_.windows[slot] : -1;
 }

@@ -75,13 +75,15 @@ void merge_table_rows(const MergeRuns& shared_job, i64 first, i64 end) {
           merge_present(job, row * width + column + c, 1, shift[c], 0, 0);
         continue;
       }
+      clear(sums, columns.count);
+      clear(squares, columns.count);
       double present = 1;
       for (; in_row(at); ++present) {
         at = sum_run(tokens, at, columns, values);
         for (i64 c = 0; c < columns.count; ++c) {
           const double gap = values[c] - shift[c];
-          sums[c] = present > 1 ? sums[c] + gap : gap;
-          squares[c] = present > 1 ? squares[c] + gap * gap : gap * gap;
+          sums[c] += gap;
+          squares[c] += gap * gap;
         }
       }
       for (i64 c = 0; c < columns.count; ++c) {

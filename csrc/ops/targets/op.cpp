@@ -94,9 +94,11 @@ void estimate(Call& call, const std::vector<Gradients>& parameters, const View& 
   const auto paired = cheaper_by_pairs(parameters, static_cast<double>(targets));
   if (!paired.empty()) add_by_pairs<T>(call, paired, tally, formed);
   for (const Gradients& gradients : parameters) {
-    std::binary_search(paired.begin(), paired.end(), &gradients)
-        ? add_norms<T>(call, gradients, paired_norms)
-        : add_by_sums<T>(call, gradients, tally, summed_norms);
+    if (std::binary_search(paired.begin(), paired.end(), &gradients)) {
+      add_norms<T>(call, gradients, paired_norms);
+    } else {
+      add_by_sums<T>(call, gradients, tally, summed_norms);
+    }
   }
   reduce_each(call, SumDiagonal{{}, slope_norms, summed_norms, paired_norms, formed, diagonal}, 1,
               samples);

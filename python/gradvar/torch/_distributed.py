@@ -14,13 +14,13 @@ from gradvar.torch._collectives import device_for
 
 def _moments_of(rank: int, own: Moments, group: Any) -> Moments:
     """That rank's, where this rank has its own. Arrays on a GPU go from card to card."""
-    is_sender = rank == dist.get_rank()
-    state = own._state and (own._state.whole() if is_sender else own._state.held)
-    index = state.device.index if state else -1
+    state = own._state
+    sent = CompactAccumulator.of(state.whole()) if state and rank == dist.get_rank() else None
+    index = state.held.device.index if state else -1
     home = torch.device("cuda", index) if index >= 0 else torch.device("cpu")
     box: list[Any] = [None]
-    if state and is_sender:
-        box = [(state.count, [array.shape for array in state.arrays], home.type, own._outline())]
+    if sent:
+        box = [(sent.held.count, [a.shape for a in sent.held.arrays], home.type, own._outline())]
     dist.broadcast_object_list(box, src=rank, group=group, device=device_for(group, "cpu", home))
     moments = Moments()
     if box[0] is None:
@@ -28,12 +28,8 @@ def _moments_of(rank: int, own: Moments, group: Any) -> Moments:
     count, shapes, kind, outline = box[0]
     device, received = device_for(group, kind, home), []
     for number, shape in enumerate(shapes):
-        if state and is_sender:
-            array = (
-                CompactAccumulator.of(state)
-                .read(state.arrays[number], 0, shape, "torch", 1.0)
-                .to(device)
-            )
+        if sent:
+            array = sent.read(sent.held.arrays[number], 0, shape, "torch", 1.0).to(device)
         else:
             array = torch.empty(shape, dtype=torch.float64, device=device)
         dist.broadcast(array, src=rank, group=group)
