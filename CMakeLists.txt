@@ -120,6 +120,6 @@ if(SKBUILD)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../lib" UNITY_BUILD ON)
   install(TARGETS _native LIBRARY DESTINATION _backend)
   install(DIRECTORY csrc/core csrc/cuda csrc/primitives csrc/ops DESTINATION kernels FILES_MATCHING
-          PATTERN "*.cuh" PATTERN "params.h" PATTERN "*jobs.h" PATTERN "portable.h" PATTERN "view.h"
+          PATTERN "*.cuh" PATTERN "*params.h" PATTERN "*jobs.h" PATTERN "portable.h" PATTERN "view.h"
           PATTERN "kinks.h" PATTERN "exact.h")
 endif()

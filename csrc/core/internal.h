@@ -5,8 +5,9 @@
 
 extern "C" {
 
-// One kernel launch as data. Grids and blocks are one-dimensional, because y and z stop at 65,535,
-// and shared memory stays within the 48 KiB that every card grants without an opt-in.
+// One kernel launch as data. Grids and blocks are one-dimensional, because y and z stop at 65,535.
+// A launcher must ask for shared memory past 48 KiB. Only tensor cores' kernels take that, and at
+// most the 99 KiB that all their cards have.
 struct gradvar_launch {
   const char* source;  // the kernel's file, relative to csrc/
   const char* kernel;
@@ -43,9 +44,18 @@ GRADVAR_API gradvar_status gradvar_internal_row_totals(const gradvar_row_totals*
                                                        int64_t count,
                                                        const gradvar_context* context);
 
-// gradvar_fused_product, for a product that may be followed by lookups, as a tied table's is.
+// If one launch of the fused product is the quickest way to the norms and to what else is wanted,
+// its number of tiles; otherwise 0.
+GRADVAR_API gradvar_status gradvar_internal_fused_tiles(const gradvar_term* terms,
+                                                        int32_t term_count, int32_t has_sum,
+                                                        int32_t has_moments, int64_t* tiles,
+                                                        const gradvar_context* context);
+
+// gradvar_fused_product, for a product that may be followed by lookups, as a tied table's is. With
+// that many `tiles`, `norms` gets [sample][tile] for the caller to add up, and `batch_sum` may be
+// null.
 GRADVAR_API gradvar_status gradvar_internal_fused_product(
-    const gradvar_term* terms, int32_t term_count, void* batch_sum, double* norms,
+    const gradvar_term* terms, int32_t term_count, void* batch_sum, double* norms, int64_t tiles,
     const gradvar_moments* moments, int64_t offset, const gradvar_context* context);
 
 // gradvar_moments_add for arrays that lack some rows of tables, so that these terms' parameters

@@ -35,6 +35,19 @@ namespace gradvar {
 
 constexpr int kWarp = 32;
 
+// Such cards have neither asynchronous copies nor the tensor-core instructions that are used here.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kIsBeforeAmpere = true;
+#else
+constexpr bool kIsBeforeAmpere = false;
+#endif
+
+#ifdef __CUDACC__
+GRADVAR_DEVICE unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+#endif
+
 // The unit of a 16-byte load or store.
 template <class T>
 struct alignas(16) Packet {
@@ -67,6 +80,30 @@ GRADVAR_DEVICE void store_packet(void* to, const Values& values) {
 #else
   *static_cast<Values*>(to) = values;
 #endif
+}
+
+// The same value, but the compiler cannot tell. What follows from it is then worked out in place,
+// and not before an enclosing loop, through which it would hold registers.
+template <class T>
+GRADVAR_DEVICE T opaque(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("" : "+r"(value));
+  } else {
+    asm volatile("" : "+l"(value));
+  }
+#endif
+  return value;
+}
+
+// Likewise.
+GRADVAR_DEVICE unsigned own_thread() {
+  unsigned thread = threadIdx.x;
+#ifdef __CUDA_ARCH__
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread < 1024);
+#endif
+  return thread;
 }
 
 GRADVAR_DEVICE i64 grid_thread() { return static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x; }

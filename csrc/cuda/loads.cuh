@@ -29,18 +29,86 @@ GRADVAR_DEVICE Run<In, Count> run_at(const char* address, bool wanted = true) {
   return run;
 }
 
-// The load widens it. A conversion after the load would wait for it.
-template <class Bits>
-GRADVAR_DEVICE unsigned widened(const char* address) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(Bits) == 2) {
-    unsigned word;
-    asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(__cvta_generic_to_global(address)));
-    return word;
-  } else
+// A run from any element on, by loads of the one or two aligned runs that it lies in. It is put
+// together only when it is asked for, because that waits for them.
+template <class In, int Count>
+class UnalignedRun {
+ public:
+  __device__ __forceinline__ void load(const char* address, bool wanted) {
+    shift_ = static_cast<int>(reinterpret_cast<u64>(address) % kBytes);
+    const auto first = run_at<unsigned, kWords>(address - shift_, wanted);
+    const auto second = run_at<unsigned, kWords>(address - shift_ + kBytes, wanted && shift_);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      words_[i] = first.values[i], words_[kWords + i] = second.values[i];
+  }
+
+  __device__ __forceinline__ Run<In, Count> get() const {
+    unsigned words[2 * kWords];
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i) words[i] = words_[i];
+    move_down<kWords / 2>(words);
+    Run<unsigned, kWords> run;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      run.values[i] =
+          sizeof(In) == 2 ? __funnelshift_r(words[i], words[i + 1], 8 * shift_) : words[i];
+    }
+    return bit_cast<Run<In, Count>>(run);
+  }
+
+ private:
+  static constexpr int kBytes = Count * sizeof(In), kWords = kBytes / 4;
+
+  // Registers cannot be indexed, so the words move by each bit of the shift in turn.
+  template <int Step>
+  __device__ __forceinline__ void move_down(unsigned (&words)[2 * kWords]) const {
+    if constexpr (Step > 0) {
+#pragma unroll
+      for (int i = 0; i < kWords + Step; ++i) {
+        const unsigned own = words[i], later = words[i + Step];
+        words[i] = shift_ & 4 * Step ? later : own;
+      }
+      move_down<Step / 2>(words);
+    }
+  }
+
+  unsigned words_[2 * kWords];
+  int shift_;
+};
+
+// A single element has a register of its own, as packing two would wait for them.
+template <class In>
+class UnalignedRun<In, 1> {
+ public:
+  __device__ __forceinline__ void load(const char* address, bool wanted) {
+    bits_ = 0;
+    if (!wanted) return;
+    if constexpr (sizeof(In) > 2) {
+      bits_ = *reinterpret_cast<const Bits*>(address);
+    } else {
+#ifdef __CUDA_ARCH__  // the load itself widens it
+      asm volatile("ld.global.u16 %0, [%1];"
+                   : "=r"(bits_)
+                   : "l"(__cvta_generic_to_global(address)));
+#else
+      bits_ = *reinterpret_cast<const unsigned short*>(address);
 #endif
-    return *reinterpret_cast<const Bits*>(address);
-}
+    }
+  }
+
+  __device__ __forceinline__ Run<In, 1> get() const {
+    if constexpr (sizeof(In) > 2) {
+      return {{bit_cast<In>(bits_)}};
+    } else {
+      return {{In{static_cast<unsigned short>(bits_)}}};
+    }
+  }
+
+ private:
+  using Bits = Word<decltype(value_of(In{}))>;
+  Bits bits_;
+};
 
 // An equal run from each address. A null one reads as 0.
 template <class T, int Total, int Count>

@@ -294,15 +294,26 @@ void bind_moments(py::module_& module) {
     });
   });
 
+  module.def("fused_tiles", [](const py::object& device, const py::sequence& given, bool has_sum,
+                               bool has_moments) {
+    const Terms terms(given);
+    int64_t tiles = 0;
+    invoke(device, py::none(), [&](const gradvar_context* context) {
+      return gradvar_internal_fused_tiles(terms.views.data(), terms.count(), has_sum, has_moments,
+                                          &tiles, context);
+    });
+    return tiles;
+  });
+
   module.def("fused_product", [](const py::object& device, const py::sequence& given,
-                                 const Tensor& batch_sum, const Tensor* norms,
+                                 const Tensor* batch_sum, const Tensor* norms, int64_t tiles,
                                  const py::object& state, int64_t offset) {
     const gradvar_moments moments = state.is_none() ? gradvar_moments{} : moments_of(state);
     const Terms terms(given);
     invoke(device, py::none(), [&](const gradvar_context* context) {
-      return gradvar_internal_fused_product(terms.views.data(), terms.count(), batch_sum.as<void>(),
-                                            data_or_null<double>(norms),
-                                            moments.size ? &moments : nullptr, offset, context);
+      return gradvar_internal_fused_product(
+          terms.views.data(), terms.count(), data_or_null<void>(batch_sum),
+          data_or_null<double>(norms), tiles, moments.size ? &moments : nullptr, offset, context);
     });
   });
 

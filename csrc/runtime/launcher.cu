@@ -87,9 +87,15 @@ int native_architecture(int device) {
 
 void native_launch(const gradvar_launch& launch, int device, void* stream) {
   const DeviceScope scope(device);
+  const void* kernel = kernels().at(launch.kernel);
+  if (launch.shared_bytes > 48 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               launch.shared_bytes),
+          launch.kernel);
+  }
   void* arguments[] = {const_cast<void*>(launch.parameters)};
-  check(cudaLaunchKernel(kernels().at(launch.kernel), launch.blocks, launch.threads, arguments,
-                         launch.shared_bytes, static_cast<cudaStream_t>(stream)),
+  check(cudaLaunchKernel(kernel, launch.blocks, launch.threads, arguments, launch.shared_bytes,
+                         static_cast<cudaStream_t>(stream)),
         launch.kernel);
 }
 

@@ -1,7 +1,8 @@
 // Runs the CUDA kernels of the file KERNEL_SOURCE on the host, one fiber per CUDA thread.
 //
-// A fiber runs until it reaches a barrier or a shuffle. Blocks, warps and lanes go in a new random
-// order each time, so a missing barrier shows as a wrong value. Shared memory starts as NaN.
+// A fiber runs until it reaches a barrier, or an instruction of its whole warp. Blocks, warps and
+// lanes go in a new random order each time, so a missing barrier shows as a wrong value. Shared
+// memory starts as NaN.
 #include <math.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -18,14 +19,22 @@ namespace emulator {
 
 using JumpBuffer = void* [5];
 
-enum class State { kNew, kAtBarrier, kAtShuffle, kFinished };
+enum class State { kNew, kAtBarrier, kWithWarp, kFinished };
+
+// From global to shared memory. Without a source it writes zeros.
+struct Copy {
+  char* to;
+  const char* from;
+  long group;
+};
 
 struct Fiber {
   JumpBuffer resume;
   State state;
-  unsigned long long offered, received;
-  int source_lane;
-  unsigned operands;  // how many fragments it has loaded
+  void (*instruction)(void* const* operands_of_lanes);
+  void* operands;
+  std::vector<Copy> copies;  // that are on their way
+  long groups;               // of copies, so far
 };
 
 struct Kernel {
@@ -35,7 +44,7 @@ struct Kernel {
 
 // Not a power of two, or the tops of all stacks would compete for a few lines of the cache.
 constexpr size_t kStackBytes = (64 << 10) + 320;
-constexpr size_t kMaxThreads = 1024, kMaxSharedBytes = 48 << 10;
+constexpr size_t kMaxThreads = 1024, kMaxSharedBytes = 99 << 10;
 
 std::map<std::string, Kernel> kernels;
 Fiber fibers[kMaxThreads];
@@ -58,13 +67,42 @@ __attribute__((noinline)) void pause(State state) {
   if (!__builtin_setjmp(running->resume)) jump_to(scheduler);
 }
 
+// The instruction runs once all lanes are here, on the operands of all.
+template <class Operands>
+Operands with_warp(void (*instruction)(Operands* const*), Operands operands) {
+  running->instruction = reinterpret_cast<decltype(running->instruction)>(instruction);
+  running->operands = &operands;
+  pause(State::kWithWarp);
+  return operands;
+}
+
 template <class T>
 T from_lane(T value, int lane) {
-  std::memcpy(&running->offered, &value, sizeof value);
-  running->source_lane = lane;
-  pause(State::kAtShuffle);
-  std::memcpy(&value, &running->received, sizeof value);
-  return value;
+  struct Exchange {
+    T offered;
+    int source;
+    T received;
+  };
+  const auto exchange = [](Exchange* const* lanes) {
+    for (int i = 0; i < 32; ++i) lanes[i]->received = lanes[lanes[i]->source]->offered;
+  };
+  return with_warp<Exchange>(exchange, {value, lane, {}}).received;
+}
+
+// Of 16 bytes for each lane. Eight lanes are served at once, so theirs must lie in different banks.
+bool check_shared_runs(const char* const (&runs)[32]) {
+  for (int first = 0; first < 32; first += 8) {
+    unsigned banks = 0;
+    for (int lane = first; lane < first + 8; ++lane) {
+      const size_t offset = runs[lane] - reinterpret_cast<const char*>(shared_memory);
+      if (offset % 16 || offset >= shared_bytes) {
+        error = "16 bytes are misaligned, or lie outside shared memory";
+      }
+      banks |= 1 << offset / 16 % 8;
+    }
+    if (banks != 0xff) error = "a bank conflict";
+  }
+  return !error;
 }
 
 template <class Type>
@@ -123,7 +161,14 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return emulator::from_lane(value, threadIdx.x % 32 ^ distance);
 }
 
-#include "fragments.h"
+unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((static_cast<unsigned long long>(high) << 32 | low) >> shift % 32);
+}
+
+[[noreturn]] void __trap() { __builtin_trap(); }
+
+#include "async_copy.h"
+#include "tensor_cores.h"
 #include KERNEL_SOURCE
 
 namespace emulator {
@@ -162,17 +207,22 @@ int count_in(State state, const Fiber* first, unsigned count) {
   return std::count_if(first, first + count, [&](const Fiber& f) { return f.state == state; });
 }
 
-// Runs a warp through its shuffles, up to its next barrier or its end.
+// Runs a warp up to its next barrier or its end.
 void advance_warp(unsigned warp) {
   Fiber* lanes = fibers + 32 * warp;
-  for (;;) {
-    for (unsigned lane : shuffled(32)) resume(32 * warp + lane);
-    const int shuffling = count_in(State::kAtShuffle, lanes, 32);
-    if (shuffling % 32) error = "only part of a warp reached a shuffle";
-    if (shuffling < 32) return;
+  while (!error) {
+    const unsigned long long order = generator();
+    for (unsigned i = 0; i < 32; ++i) resume(32 * warp + (i * (order | 1) + (order >> 32)) % 32);
+    if (!count_in(State::kWithWarp, lanes, 32)) return;
+    void* operands[32];
     for (int lane = 0; lane < 32; ++lane) {
-      lanes[lane].received = lanes[lanes[lane].source_lane].offered;
+      operands[lane] = lanes[lane].operands;
+      if (lanes[lane].state != State::kWithWarp ||
+          lanes[lane].instruction != lanes[0].instruction) {
+        error = "only part of a warp reached an instruction that needs all of it";
+      }
     }
+    if (!error) lanes[0].instruction(operands);
   }
 }
 
@@ -181,7 +231,7 @@ void run_block() {
   for (int waiting = 1; waiting && !error;) {
     for (unsigned warp : shuffled(blockDim.x / 32)) advance_warp(warp);
     waiting = count_in(State::kAtBarrier, fibers, blockDim.x);
-    if (waiting % blockDim.x) error = "only part of a block reached a barrier";
+    if (!error && waiting % blockDim.x) error = "only part of a block reached a barrier";
   }
 }
 
@@ -195,7 +245,7 @@ extern "C" const char* emulate(const char* name, unsigned blocks, unsigned threa
   if (found == kernels.end()) return "no such kernel";
   if (found->second.parameter_bytes != size) return "the parameters have the wrong size";
   if (!blocks || !threads || threads % 32 || threads > kMaxThreads) return "bad grid or block";
-  if (shared_size > kMaxSharedBytes) return "more than 48 KiB of shared memory";
+  if (shared_size > kMaxSharedBytes) return "more than 99 KiB of shared memory";
   kernel = found->second;
   parameters = bytes;
   shared_bytes = shared_size;
@@ -205,6 +255,9 @@ extern "C" const char* emulate(const char* name, unsigned blocks, unsigned threa
   for (unsigned block : shuffled(blocks)) {
     blockIdx.x = block;
     run_block();
+    for (unsigned thread = 0; thread < threads && !error; ++thread) {
+      if (!fibers[thread].copies.empty()) error = "a copy was never waited for";
+    }
     if (!error) continue;
     for (Fiber& fiber : fibers) fiber = {};
     break;

@@ -34,7 +34,7 @@ def fused(gradients, kept, rounds=1):
         state.groups = None
     for _ in range(rounds):
         terms = [term.scaled(FACTOR) for term in gradients._terms]
-        _native.fused_product(device, terms, total, norms, state, OFFSET)
+        _native.fused_product(device, terms, total, norms, 0, state, OFFSET)
         if state:
             state.count += len(gradients)
     found = {"sum": device.download(total), "norms": device.download(norms)}

@@ -83,18 +83,26 @@ def card(built_driver, emulator, tmp_path, monkeypatch):
     card = SimpleNamespace(stream=0, launches=[], gpus=[], fault=None, array=array, current=current)
     card.driver, card.runtime = library.state().contents, runtime
 
-    def launch(source, name, grid, block, arguments, *, shared_mem, stream):
-        (argument,) = arguments
-        assert argument.size == 1
-        card.launches.append(stream.ptr)
-        card.gpus.append(current())
-        if card.fault:
-            raise card.fault
-        emulator.launch(source, name, *grid, *block, shared_mem, argument.tobytes())
+    class Kernel:
+        __slots__ = "max_dynamic_shared_size_bytes", "names"
+        assert hasattr(real.RawKernel, __slots__[0])
+
+        def __init__(self, *names):
+            self.names, self.max_dynamic_shared_size_bytes = names, 48 << 10
+
+        def __call__(self, grid, block, arguments, *, shared_mem, stream):
+            (argument,) = arguments
+            assert argument.size == 1
+            assert shared_mem <= self.max_dynamic_shared_size_bytes
+            card.launches.append(stream.ptr)
+            card.gpus.append(current())
+            if card.fault:
+                raise card.fault
+            emulator.launch(*self.names, *grid, *block, shared_mem, argument.tobytes())
 
     def raw_module(*, code, options):
         source = code.split('"')[1]
-        return SimpleNamespace(get_function=lambda name: functools.partial(launch, source, name))
+        return SimpleNamespace(get_function=functools.partial(Kernel, source))
 
     cuda = like(
         real.cuda,

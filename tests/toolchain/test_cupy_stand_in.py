@@ -84,3 +84,10 @@ def test_slopes_on_another_stream_are_waited_for(card):
 def test_an_interface_that_would_be_misread_is_refused(card, entries, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gradvar.squared_norms(Foreign(card.array(VALUES), **entries))
+
+
+def test_a_kernel_with_much_shared_memory_asks_for_it(card, emulator):
+    x = np.random.default_rng(0).standard_normal((2, 40, 8)).astype(np.float16)
+    found = gradvar.per_sample.dense(card.array(x), card.array(x)).materialize()
+    assert emulator.launched[-1] == "product_matrix_tensor"
+    np.testing.assert_allclose(found.values, x.mT.astype(float) @ x, atol=1e-4)

@@ -9,6 +9,7 @@
 namespace gradvar::per_sample {
 
 using product::FmaEngine, product::TensorEngine, product::kThreads;
+using FusedTensorEngine = TensorEngine<kFusedSide>;
 
 // Lookups take so many registers that a second block would no longer fit a multiprocessor.
 GRADVAR_KERNEL(per_sample_norms_f32, NormsParameters, kThreads, 2,
@@ -25,14 +26,15 @@ GRADVAR_FOR_EACH(per_sample_bound_underflow, BoundUnderflow)
 GRADVAR_FOR_EACH(per_sample_lookup_gram, LookupGram)
 GRADVAR_REDUCE_EACH(per_sample_gram_parts, GramParts)
 GRADVAR_REDUCE_EACH(per_sample_join_grams, JoinGrams)
-GRADVAR_REDUCE_EACH(per_sample_check_norms, CheckNorms)
+GRADVAR_KERNEL(per_sample_redo_f64, RedoParameters, kThreads, 1, redo_norms)
+GRADVAR_FOR_EACH(per_sample_upload, Upload)
 
 GRADVAR_KERNEL(per_sample_fused_f32, FusedParameters, kThreads, 1,
                fused<FmaEngine<float, kFusedSide>>)
 GRADVAR_KERNEL(per_sample_fused_f64, FusedParameters, kThreads, 1,
                fused<FmaEngine<double, kFusedSide>>)
-GRADVAR_KERNEL(per_sample_fused_tensor, FusedParameters, kThreads, 1,
-               fused<TensorEngine<kFusedSide>>)
+GRADVAR_KERNEL(per_sample_fused_tensor, FusedParameters, FusedTensorEngine::kThreads,
+               FusedTensorEngine::kResidentBlocks, fused<FusedTensorEngine>)
 GRADVAR_REDUCE_EACH(per_sample_join_tiles, JoinTiles)
 
 GRADVAR_FOR_EACH(per_sample_check_batch, CheckBatch)

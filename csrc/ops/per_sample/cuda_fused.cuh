@@ -1,5 +1,5 @@
 // The fused product on a GPU. A block takes a tile through all the samples, and each thread keeps
-// the statistics of its 16 entries in registers.
+// the statistics of its entries in registers.
 #pragma once
 
 #include "ops/per_sample/cuda_lookups.cuh"
@@ -10,30 +10,30 @@ namespace gradvar::per_sample {
 template <class Engine>
 GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
   using T = typename Engine::Value;
-  using Own = product::EntriesOf<Engine>;
-  using Shared = FusedShared<typename Engine::Shared, T, kFusedSide>;
+  using Own = typename Engine::Sums;
   constexpr bool kIsChecked = sizeof(T) == 4;
-  auto& shared = GRADVAR_SHARED(Shared);
+  auto& shared = GRADVAR_SHARED(typename Engine::Shared);
   const Fused& job = parameters.job;
   const product::Band& band = job.product.target.band;
   const int samples = static_cast<int>(job.product.target.samples);
   if (!kIsChecked && parameters.redo && !parameters.redo[blockIdx.x]) return;
-  double* const norms = job.tile_norms + static_cast<i64>(blockIdx.x) * samples;
+  const auto put_norm = [&](i64 sample, double norm) {
+    job.tile_norms[sample * gridDim.x + blockIdx.x] = norm;
+  };
   if (const product::Tile first = tile_at(job.product, job.tiling, blockIdx.x); first.rows > 0) {
-    Engine::prepare(shared.product);
-    start_tile(shared.product, job.product, first);
+    start_tile(shared, first);
   } else {
-    if (static_cast<int>(threadIdx.x) < samples) norms[threadIdx.x] = 0;
+    for (int sample = threadIdx.x; sample < samples; sample += Engine::kThreads)
+      put_norm(sample, 0);
     if (kIsChecked && threadIdx.x == 0) parameters.redo[blockIdx.x] = 0;
     return;
   }
   // body(i, the entry's index in the band)
   const auto for_entries = [&](auto body) {
-    const product::Tile& tile = shared.product.tile;
+    const product::Tile& tile = shared.tile;
     const i64 corner = (tile.first_row - band.first_row) * band.columns + tile.first_column;
-    product::for_own_entries<Engine>(shared.product, [&](int i, int row, int column) {
-      body(i, corner + row * band.columns + column);
-    });
+    product::for_own_entries<Engine>(
+        tile, [&](int i, int row, int column) { body(i, corner + row * band.columns + column); });
   };
   const double factor = job.product.factor / kLift<T>;
   const int step = parameters.group_sums ? reduce::kGroups : 1;
@@ -46,9 +46,8 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
   for (int group = 0; group < step && group < samples; ++group) {
     Own sums = {};
     for (int sample = group; sample < samples; sample += step) {
-      const product::Target alone{sample + 1, 1, nullptr, {}, nullptr, false, nullptr};
-      Own gradient = Engine::multiply(shared.product, job.product, parameters.reading,
-                                      {alone, sample}, kLift<T>);
+      Own gradient = product::multiply_sample<Engine>(shared, job.product, parameters.reading,
+                                                      sample, kLift<T>);
       add_lookups<Engine>(gradient, shared, parameters.lookups, sample, 1 / factor);
       const T share = 1 / static_cast<T>(++seen);
       T squares = 0;
@@ -67,7 +66,7 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
       }
       const double norm = block_sum(squares, shared.scratch);
       is_sound &= is_sound_square(norm);
-      if (threadIdx.x == 0) norms[sample] = norm / (kLift<T> * kLift<T>);
+      if (threadIdx.x == 0) put_norm(sample, factor * (factor * norm));
     }
     if (!parameters.group_sums) continue;
     for_entries([&](int i, i64 entry) {
@@ -99,7 +98,5 @@ GRADVAR_DEVICE void fused(const FusedParameters& parameters) {
     }
   });
 }
-
-static_assert(kSlabSamples <= product::kThreads);
 
 }  // namespace gradvar::per_sample

@@ -1,7 +1,7 @@
 // Adding the lookups of a tied table to a tile of its product, so that the sum is never in memory.
 #pragma once
 
-#include "ops/per_sample/fused_jobs.h"
+#include "ops/per_sample/gpu_params.h"
 #include "primitives/product/cuda_tile.cuh"
 
 namespace gradvar::per_sample {
@@ -16,35 +16,45 @@ GRADVAR_DEVICE int start_of_run(const Tokens& tokens, i64 row, i64 sample) {
   return at < tokens.count && tokens.keys[at] < end ? static_cast<int>(at) : -1;
 }
 
+constexpr int kStripRows = 16;
+
+template <class Engine>
+struct Strip {
+  int starts[kStripRows];
+  typename Engine::Value sums[kStripRows * Engine::kSide];
+};
+
 // Most rows have no token, so the tile goes in strips, and only those with one are summed.
-template <class Engine, class Shared>
-GRADVAR_DEVICE void add_lookups(product::EntriesOf<Engine>& gradient, Shared& shared,
+template <class Engine>
+GRADVAR_DEVICE void add_lookups(typename Engine::Sums& gradient, typename Engine::Shared& shared,
                                 const Lookups& lookups, i64 sample, double factor) {
   using T = typename Engine::Value;
   constexpr int kSide = Engine::kSide;
-  const product::Tile& tile = shared.product.tile;
-  const int thread = threadIdx.x;
+  static_assert(sizeof(Strip<Engine>) <= sizeof shared.stages);
+  auto& own = *reinterpret_cast<Strip<Engine>*>(shared.stages);
+  const product::Tile& tile = shared.tile;
+  const int thread = own_thread();
 #pragma unroll 1
   for (int i = 0; i < lookups.count; ++i) {
-    const Tokens& tokens = lookups.tokens[i];
+    const Tokens& tokens = entry_of(lookups, i);
     const int start =
         thread < tile.rows ? start_of_run(tokens, tile.first_row + thread, sample) : -1;
 #pragma unroll 1
     for (int strip = 0; strip < kSide / kStripRows; ++strip) {
       const bool is_own = thread / kStripRows == strip;
-      if (is_own) shared.starts[thread % kStripRows] = start;
+      if (is_own) own.starts[thread % kStripRows] = start;
       if (!__syncthreads_or(is_own && start >= 0)) continue;
 #pragma unroll 1
-      for (int entry = thread; entry < kStripRows * kSide; entry += product::kThreads) {
-        i64 at = shared.starts[entry / kSide];
+      for (int entry = thread; entry < kStripRows * kSide; entry += Engine::kThreads) {
+        i64 at = own.starts[entry / kSide];
         const bool has_tokens = at >= 0 && entry % kSide < tile.columns;
-        shared.strip[entry] = static_cast<T>(
+        own.sums[entry] = static_cast<T>(
             has_tokens ? factor * run_sum(tokens, at, tile.first_column + entry % kSide) : 0);
       }
       __syncthreads();  // the strip is summed
-      product::for_own_entries<Engine>(shared.product, [&](int k, int row, int column) {
+      product::for_own_entries<Engine>(tile, [&](int k, int row, int column) {
         if (row / kStripRows == strip)
-          gradient.at[k] += shared.strip[row % kStripRows * kSide + column];
+          gradient.at[k] += own.sums[row % kStripRows * kSide + column];
       });
     }
   }

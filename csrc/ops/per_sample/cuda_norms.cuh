@@ -28,77 +28,88 @@ GRADVAR_DEVICE double sum_of_squares(const double (&values)[Count]) {
   return squares;
 }
 
-// Of this thread's entries. Loads overlap only where no branch parts them, which takes registers.
+// The squares of a tile's entries, summed over the block, of a parameter with so many columns.
+// Loads of the scale overlap only where no branch parts them, which takes registers.
 template <class Engine, bool Overlaps>
-GRADVAR_DEVICE double scaled_squares(const typename Engine::Shared& shared,
-                                     const product::EntriesOf<Engine>& gradient, Scale scale,
-                                     i64 stride) {
+GRADVAR_DEVICE double tile_square(typename Engine::Shared& shared,
+                                  const typename Engine::Sums& gradient, Scale scale, i64 columns) {
+  if (!scale.data) return block_sum(sum_of_squares(gradient.at), shared.scratch);
+  const product::Tile& tile = shared.tile;
+  scale = from_parameter(scale, tile.first_row * columns + tile.first_column);
   double squares = 0;
   if constexpr (Overlaps) {
-    const int last_row = static_cast<int>(shared.tile.rows) - 1,
-              last_column = static_cast<int>(shared.tile.columns) - 1;
+    const unsigned thread = own_thread();
+    const int last_row = static_cast<int>(tile.rows) - 1,
+              last_column = static_cast<int>(tile.columns) - 1;
     const Dtype dtype = sizeof(gradient.at[0]) == 4 ? Dtype::kFloat32 : scale.dtype;
 #pragma unroll
     for (int i = 0; i < gradient.kCount; ++i) {
       // Entries past the edges are zero, so a neighbour's scale does for them.
-      const i64 entry = lesser(Engine::row(shared, i), last_row) * stride +
-                        lesser(Engine::column(shared, i), last_column);
+      const i64 entry = lesser(Engine::row(thread, i), last_row) * columns +
+                        lesser(Engine::column(thread, i), last_column);
       const double scaled = read_at(scale.data, entry, dtype) * gradient.at[i];
       squares += scaled * scaled;
     }
   } else {
-    product::for_own_entries<Engine>(shared, [&](int i, int row, int column) {
-      const double scaled = scale_at(scale, row * stride + column) * gradient.at[i];
+    product::for_own_entries<Engine>(tile, [&](int i, int row, int column) {
+      const double scaled = scale_at(scale, row * columns + column) * gradient.at[i];
       squares += scaled * scaled;
     });
   }
-  return squares;
+  return block_sum(squares, shared.scratch);
 }
 
-// Of the tile that has been started. A sample's gradient also goes to its slab's sum.
-template <class Engine, bool IsLean, class Shared>
-GRADVAR_DEVICE double tile_square(Shared& shared, const NormsParameters& job, i64 sample) {
-  using T = typename Engine::Value;
-  const product::Target alone{sample + 1, 1, nullptr, {}, nullptr, false, nullptr};
-  auto gradient = Engine::multiply(shared.product, job.product, job.reading, {alone, sample}, 1);
-  const product::Tile& tile = shared.product.tile;
-  const product::Target& sums = job.product.target;
-  if constexpr (!IsLean) {
-    add_lookups<Engine>(gradient, shared, job.lookups, sample, 1 / job.product.factor);
-  }
-  if (sums.data) {
-    Engine::store(shared.product, gradient, product::corner_of<T>(sums, tile), sums.band.columns,
-                  sums.accumulate || sample > tile.output * job.slab_samples);
-  }
-  if (!job.scale.data) return block_sum(sum_of_squares(gradient.at), shared.scratch);
-  const Scale scale =
-      from_parameter(job.scale, tile.first_row * sums.band.columns + tile.first_column);
-  return block_sum(
-      scaled_squares<Engine, !IsLean>(shared.product, gradient, scale, sums.band.columns),
-      shared.scratch);
-}
-
-// A block takes one part of the tiles through one slab of the samples. Only float64 has doubts, and
-// so parts of several tiles. A lean kernel has no registers to spare, and takes no lookups.
+// A block takes one tile through one slab of the samples, whose gradients also go to the slab's
+// sum. A lean kernel has no registers to spare, and takes no lookups.
 template <class Engine, bool IsLean = false>
 GRADVAR_DEVICE void product_norms(const NormsParameters& job) {
-  using Shared = FusedShared<typename Engine::Shared, typename Engine::Value, Engine::kSide>;
-  auto& shared = GRADVAR_SHARED(Shared);
-  const int part = blockIdx.x % job.parts, slab = blockIdx.x / job.parts;
-  const int first = slab * job.slab_samples;
-  if (!is_wanted(job.doubts, first)) return;
-  Engine::prepare(shared.product);
-  for (int index = part; index < job.tiles; index += job.parts) {
-    product::Tile tile = tile_at(job.product, job.tiling, index);
-    tile.output = slab;
-    start_tile(shared.product, job.product, tile);
-    double* const norms = job.part_norms + static_cast<i64>(part) * job.samples;
-    for (int sample = first; sample < lesser(first + job.slab_samples, job.samples); ++sample) {
-      const double square = tile_square<Engine, IsLean>(shared, job, sample);
-      if (threadIdx.x == 0) product::put(norms + sample, square, index > part);
+  auto& shared = GRADVAR_SHARED(typename Engine::Shared);
+  const product::Target& sums = job.product.target;
+  product::Tile own = tile_at(job.product, job.tiling, blockIdx.x % job.tiles);
+  own.output = blockIdx.x / job.tiles;
+  start_tile(shared, own);
+  const int first = blockIdx.x / job.tiles * job.slab_samples;
+  for (int sample = first; sample < lesser(first + job.slab_samples, job.samples); ++sample) {
+    auto gradient = product::multiply_sample<Engine>(shared, job.product, job.reading, sample, 1);
+    const double factor = job.product.factor;
+    if constexpr (!IsLean) add_lookups<Engine>(gradient, shared, job.lookups, sample, 1 / factor);
+    if (sums.data) {
+      product::store_tile<Engine>(shared.tile, gradient,
+                                  product::corner_of<typename Engine::Value>(sums, shared.tile),
+                                  sums.band.columns, sums.accumulate || sample > first);
     }
-    if (sizeof(typename Engine::Value) == 4) break;
+    const double square =
+        tile_square<Engine, !IsLean>(shared, gradient, job.scale, sums.band.columns);
+    if (threadIdx.x == 0) {
+      job.tile_norms[static_cast<i64>(sample) * job.tiles + blockIdx.x % job.tiles] =
+          factor * factor * square;
+    }
   }
+}
+
+// A block takes one part of a sample's tiles. Most samples are not in doubt, so there are few
+// parts.
+GRADVAR_DEVICE void redo_norms(const RedoParameters& job) {
+  using Engine = product::FmaEngine<double>;
+  auto& shared = GRADVAR_SHARED(Engine::Shared);
+  const int sample = blockIdx.x / job.parts;
+  if (!is_wanted(job.doubts, sample)) return;
+  const product::Product& shape = job.products.first[0].product;
+  double norm = 0;
+  for (int index = blockIdx.x % job.parts; index < job.tiles; index += job.parts) {
+    start_tile(shared, tile_at(shape, job.tiling, index));
+    Engine::Sums gradient = {};
+    for (int i = 0; i < job.products.count; ++i) {
+      const PlannedProduct& term = entry_of(job.products, i);
+      const auto own = product::multiply_sample<Engine>(shared, term.product, term.reading, sample,
+                                                        term.product.factor);
+#pragma unroll
+      for (int k = 0; k < own.kCount; ++k) gradient.at[k] += own.at[k];
+    }
+    add_lookups<Engine>(gradient, shared, job.lookups, sample, 1);
+    norm += tile_square<Engine, false>(shared, gradient, job.scale, shape.target.band.columns);
+  }
+  if (threadIdx.x == 0) job.part_norms[blockIdx.x] = norm;
 }
 
 // Adjacent lanes read adjacent features, and every lane gets the sum.

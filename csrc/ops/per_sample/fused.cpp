@@ -56,7 +56,12 @@ void run_on_cpu(Call& call, const Gradients& gradients, const Outputs& outputs) 
       run(tasks, task, own(scratch, worker), worker);
     });
   }
-  join_tiles(call, job, tasks.tiles, outputs.norms, outputs.adds_to_norms);
+  const double factor = job.product.factor;
+  reduce_each(
+      call,
+      JoinTiles{
+          {}, job.tile_norms, samples, 1, factor * factor, outputs.norms, outputs.adds_to_norms},
+      samples, tasks.tiles);
 }
 
 }  // namespace
@@ -74,13 +79,6 @@ Fused fused_job(const Gradients& gradients, product::Band band, const Outputs& o
           nullptr};
 }
 
-void join_tiles(Call& call, const Fused& job, i64 tiles, double* norms, bool accumulate) {
-  const i64 samples = job.product.target.samples;
-  const double factor = job.product.factor;
-  reduce_each(call, JoinTiles{{}, job.tile_norms, samples, factor * factor, norms, accumulate},
-              samples, tiles);
-}
-
 bool suits_fusing(const Call& call, const Gradients& gradients, bool has_moments) {
   size_t lookups = 0;
   for (const Term& term : gradients.terms) {
@@ -90,8 +88,7 @@ bool suits_fusing(const Call& call, const Gradients& gradients, bool has_moments
   if (!call.on_gpu()) return !lookups || !gradients.first_product().right.windowed;
   // For moments a block goes through all the samples of its tile, so a small parameter would leave
   // most of the card idle. Its gradients are formed instead, which is one product too.
-  return lookups <= kMostLookups &&
-         (!has_moments || gradients.parameters() >= call.multiprocessors() * kFusedSide * 16);
+  return !has_moments || gradients.parameters() >= call.multiprocessors() * kFusedSide * 16;
 }
 
 // Each tile keeps a norm for each sample of a round.

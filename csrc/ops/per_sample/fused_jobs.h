@@ -17,7 +17,8 @@ struct Fused {
   Dtype sum_dtype;
   bool adds_to_sum;
   reduce::State state;
-  double* tile_norms;  // [tile][sample], without the factor. Never null
+  // Never null. On a CPU [tile][sample], without the factor; on a GPU [sample][tile], with it.
+  double* tile_norms;
 };
 
 // Sums in a tile run over at most this many samples before they move to float64.
@@ -52,7 +53,7 @@ GRADVAR_INLINE bool are_sound_moments(double count, double mean, double deviatio
 struct JoinTiles : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_join_tiles";
   const double* tile_norms;
-  i64 samples;
+  i64 tile_stride, sample_stride;
   double factor;
   double* norms;
   bool accumulate;
@@ -60,53 +61,13 @@ struct JoinTiles : PerSampleJob {
 };
 
 GRADVAR_INLINE void add(const JoinTiles& job, i64 n, i64 tile, Totals& totals) {
-  if (is_wanted(job.doubts, n)) totals.at[0] += job.tile_norms[tile * job.samples + n];
+  if (is_wanted(job.doubts, n))
+    totals.at[0] += job.tile_norms[tile * job.tile_stride + n * job.sample_stride];
 }
 
 GRADVAR_INLINE void finish(const JoinTiles& job, i64 n, const Totals& totals) {
   const double norm = is_wanted(job.doubts, n) ? job.factor * totals.at[0] : job.doubts.norms[n];
   job.norms[n] = (job.accumulate ? job.norms[n] : 0) + norm;
 }
-
-// ---- CUDA
-
-// Those of a tied table. A launch's parameters have room for few.
-constexpr int kMostLookups = 2, kStripRows = 16;
-
-struct Lookups {
-  Tokens tokens[kMostLookups];
-  int count;
-};
-
-// For moments a thread holds four numbers for each of its entries, so it has fewer of those.
-constexpr int kFusedSide = 64;
-
-struct FusedParameters {
-  Fused job;
-  product::Reading reading;
-  Lookups lookups;
-  void* group_sums;  // [sample % kGroups][row][column] of sum_dtype, with the factor; or null
-  int* redo;         // [tile]: written by the float32 kernel, and a condition for the float64 one
-};
-
-// The fused product without moments.
-struct NormsParameters {
-  product::Product product;  // its target's data is null, or takes each slab's sum
-  product::Tiling tiling = {};
-  product::Reading reading = {};
-  Lookups lookups = {};
-  Scale scale = {};
-  Doubts doubts = {};  // with these, a slab is one sample
-  int tiles = 0, parts = 0, samples = 0, slab_samples = 0;
-  double* part_norms = nullptr;  // [part][sample], without the factor
-};
-
-template <class EngineShared, class T, int Side>
-struct FusedShared {
-  EngineShared product;
-  double scratch[product::kThreads / 32];
-  int starts[kStripRows];
-  T strip[kStripRows * Side];
-};
 
 }  // namespace gradvar::per_sample

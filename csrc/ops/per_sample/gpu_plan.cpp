@@ -2,6 +2,7 @@
 #include "primitives/product/gpu_plan.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "ops/per_sample/gpu_plan.h"
 #include "primitives/product/steps.h"
@@ -10,70 +11,91 @@
 namespace gradvar::per_sample {
 namespace {
 
-using product::FmaShared, product::TensorShared, product::kByteTime, product::kLaunchTime;
+using product::kByteTime, product::kLaunchTime;
+
+template <class T, int Room>
+void fill(Call& call, Listed<T, Room>& list, const std::vector<T>& entries) {
+  list.count = static_cast<int>(entries.size());
+  std::copy_n(entries.begin(), std::min(Room, list.count), list.first);
+  const i64 words = std::max(list.count - Room, 0) * sizeof(T) / sizeof(unsigned);
+  unsigned* others = call.reserve<unsigned>(words);
+  list.others = reinterpret_cast<const T*>(others);
+  for (i64 first = 0, count; first < words; first += count) {
+    Upload job{{}, {}, advanced(others, first)};
+    count = std::min<i64>(words - first, std::size(job.words));
+    std::memcpy(job.words, reinterpret_cast<const char*>(&entries[Room]) + 4 * first, 4 * count);
+    for_each(call, job, count);
+  }
+}
 
 Lookups lookups_of(Call& call, const Gradients& gradients) {
-  Lookups lookups{};
+  std::vector<Tokens> tokens;
   for (const Term& term : gradients.terms) {
-    if (term.kind != Kind::kLookup) continue;
-    lookups.tokens[lookups.count++] = sorted_tokens(call, term, gradients.samples);
+    if (term.kind == Kind::kLookup) tokens.push_back(sorted_tokens(call, term, gradients.samples));
   }
+  Lookups lookups{};
+  fill(call, lookups, tokens);
   return lookups;
 }
 
-template <class T, int Side>
-Kernel kernel(const std::string& stem, const product::Reading& reading) {
-  return {PerSampleJob::kSource, stem + product::suffix_of<T>(reading), product::kThreads,
-          reading.operand == product::Operand::kNone
-              ? sizeof(FusedShared<FmaShared<T, Side>, T, Side>)
-              : sizeof(FusedShared<TensorShared<Side>, float, Side>)};
+// For kernels that take one sample at a time.
+template <class T>
+product::Reading reading_by_sample(const Call& call, product::Product job) {
+  job.target.outputs = job.target.samples;
+  return product::reading_of<T>(call, job);
+}
+
+int tiles_of(const product::Product& job, const product::Tiling& tiling) {
+  GRADVAR_REQUIRE(tile_count(job, tiling) < 1LL << 30,
+                  "a parameter of %lld entries is too large for a GPU", width_of(job.target));
+  return static_cast<int>(tile_count(job, tiling));
+}
+
+double* tile_norms_for(Call& call, const Outputs& outputs, i64 samples, i64 tiles) {
+  return outputs.has_norms_by_tile ? outputs.norms : call.reserve<double>(samples * tiles);
+}
+
+void join_tiles(Call& call, const double* tile_norms, i64 samples, i64 tiles, double* norms,
+                bool accumulate, Doubts doubts = {}) {
+  reduce_each(call, JoinTiles{{}, tile_norms, 1, tiles, 1, norms, accumulate, doubts}, samples,
+              tiles);
 }
 
 // Norms and a sum need nothing from one sample to the next, so these have full-sized tiles, and
 // share the samples out as well.
 template <class T>
-void norms_and_sum(Call& call, const Gradients& gradients, const Outputs& outputs, bool has_sum,
-                   Doubts doubts) {
+void norms_and_sum(Call& call, const Gradients& gradients, const Outputs& outputs) {
   const Call::Scope scope(call);
   const i64 samples = gradients.samples, parameters = gradients.parameters();
-  NormsParameters job{gradients.first_product().product(
-      {samples, 1, nullptr, gradients.whole(), outputs.sum, outputs.adds_to_sum, nullptr})};
+  NormsParameters job{};
+  job.product = gradients.first_product().product(
+      {samples, 1, nullptr, gradients.whole(), outputs.sum, outputs.adds_to_sum, nullptr});
   job.tiling = tiling_of(job.product, product::kSide<T>, product::kSide<T>);
-  job.reading = product::reading_of<T>(call, job.product);
+  job.reading = reading_by_sample<T>(call, job.product);
   job.lookups = lookups_of(call, gradients);
   job.scale = gradients.scale;
-  job.doubts = doubts;
-  const i64 tiles = tile_count(job.product, job.tiling), enough = 32 * call.multiprocessors();
-  GRADVAR_REQUIRE(tiles < 1LL << 30, "a parameter of %lld entries is too large for a GPU",
-                  parameters);
-  i64 parts = tiles, slabs = std::min(samples, ceil_div(enough, tiles));
-  if (doubts.is_given) {  // most of these blocks return at once, so there are few
-    parts = std::min(tiles, std::max(4LL, enough / samples));
-    slabs = samples;
-  } else if (has_sum) {
+  job.tiles = tiles_of(job.product, job.tiling);
+  const i64 enough = 32 * call.multiprocessors();
+  i64 slabs = std::min(samples, ceil_div(enough, job.tiles));
+  if (outputs.sum) {
     const i64 room = chunk_bytes(call) / (parameters * sizeof(T));
-    slabs = std::max(1LL, std::min({samples, ceil_div(enough / 8, tiles), room}));
+    slabs = std::max(1LL, std::min({samples, ceil_div(enough / 8, job.tiles), room}));
   }
-  job.tiles = static_cast<int>(tiles);
-  job.parts = static_cast<int>(parts);
   job.samples = static_cast<int>(samples);
   job.slab_samples = static_cast<int>(ceil_div(samples, slabs));
   slabs = ceil_div(samples, job.slab_samples);
-  job.part_norms = call.reserve<double>(parts * samples);
-  const bool has_parts = has_sum && slabs > 1;
+  job.tile_norms = tile_norms_for(call, outputs, samples, job.tiles);
+  const bool has_parts = outputs.sum && slabs > 1;
   T* sums = has_parts ? call.reserve<T>(slabs * parameters) : nullptr;
   if (has_parts) job.product.target.data = sums, job.product.target.accumulate = false;
 
-  Kernel chosen = kernel<T, product::kSide<T>>("per_sample_norms", job.reading);
+  Kernel chosen = product::engine_kernel<T>(PerSampleJob::kSource, "per_sample_norms", job.reading);
   if (job.lookups.count && chosen.name == "per_sample_norms_f32") chosen.name += "_tied";
-  call.launch(chosen, parts * slabs, job);
+  call.launch(chosen, job.tiles * slabs, job);
   if (has_parts)
     product::sum_rows(call, sums, slabs, parameters, 1, outputs.sum, outputs.adds_to_sum);
-  const double factor = job.product.factor * job.product.factor;
-  reduce_each(
-      call,
-      JoinTiles{{}, job.part_norms, samples, factor, outputs.norms, outputs.adds_to_norms, doubts},
-      samples, parts);
+  if (outputs.has_norms_by_tile) return;
+  join_tiles(call, job.tile_norms, samples, job.tiles, outputs.norms, outputs.adds_to_norms);
 }
 
 // Blocks cannot take turns at the buckets, so the groups' sums pass through a buffer.
@@ -89,19 +111,22 @@ void all_statistics(Call& call, const Gradients& gradients, const Outputs& outpu
     const i64 width = band.rows * band.columns;
     Fused job = fused_job(gradients, band, outputs);
     job.tiling = tiling_of(job.product, kFusedSide, kFusedSide);
-    const i64 tiles = tile_count(job.product, job.tiling);
-    job.tile_norms = call.reserve<double>(tiles * gradients.samples);
+    const i64 tiles = tiles_of(job.product, job.tiling);
+    job.tile_norms = tile_norms_for(call, outputs, gradients.samples, tiles);
     T* group_sums = groups ? call.reserve<T>(groups * width) : nullptr;
     int* redo = sizeof(T) == 4 ? call.reserve<int>(tiles) : nullptr;
     const auto launch = [&](auto type) {
       using In = decltype(type);
-      const product::Reading reading = product::reading_of<In>(call, job.product);
-      call.launch(kernel<In, kFusedSide>("per_sample_fused", reading), tiles,
-                  FusedParameters{job, reading, lookups, group_sums, redo});
+      const product::Reading reading = reading_by_sample<In>(call, job.product);
+      call.launch(product::engine_kernel<In, kFusedSide>(PerSampleJob::kSource, "per_sample_fused",
+                                                         reading),
+                  tiles, FusedParameters{job, reading, lookups, group_sums, redo});
     };
     if (sizeof(T) == 4) launch(float{});
     launch(double{});
-    join_tiles(call, job, tiles, outputs.norms, outputs.adds_to_norms || band.first_row > 0);
+    if (outputs.has_norms_by_tile) return;
+    join_tiles(call, job.tile_norms, gradients.samples, tiles, outputs.norms,
+               outputs.adds_to_norms || band.first_row > 0);
     if (!groups) return;
     reduce::Groups own = outputs.from_band(band, gradients.is_double).groups;
     own.energies = nullptr;  // these rows are not samples
@@ -164,19 +189,50 @@ void fuse_on_gpu(Call& call, const Gradients& gradients, const Outputs& outputs)
     (gradients.is_double ? all_statistics<double> : all_statistics<float>)(call, gradients,
                                                                            outputs);
   } else {
-    (gradients.is_double ? norms_and_sum<double> : norms_and_sum<float>)(call, gradients, outputs,
-                                                                         outputs.sum, {});
+    (gradients.is_double ? norms_and_sum<double> : norms_and_sum<float>)(call, gradients, outputs);
   }
+}
+
+i64 unjoined_tiles(const Call& call, const Gradients& gradients, bool has_sum, bool has_moments) {
+  if (!call.on_gpu() || !gradients.samples || gradients.rank_one() ||
+      !suits_fusing(call, gradients, has_moments) ||
+      gradients.samples > samples_per_fusing(call, gradients, has_moments) ||
+      (!has_moments && prefers_grams(call, gradients, has_sum))) {
+    return 0;
+  }
+  const product::Product job = fused_job(gradients, gradients.whole(), {}).product;
+  const i64 side = has_moments           ? kFusedSide
+                   : gradients.is_double ? product::kSide<double>
+                                         : product::kSide<float>;
+  return tiles_of(job, tiling_of(job, side, side));
 }
 
 void redo_norms_on_gpu(Call& call, const Gradients& gradients, Doubts doubts, double* norms,
                        bool accumulate) {
-  for_slices(gradients, samples_per_fusing(call, gradients, false),
-             [&](const Gradients& slice, i64 first) {
-               norms_and_sum<double>(
-                   call, slice, {advanced(norms, first), {}, {}, nullptr, accumulate}, false,
-                   {true, advanced(doubts.norms, first), advanced(doubts.scales, first)});
-             });
+  const Call::Scope scope(call);
+  const i64 samples = gradients.samples;
+  const product::Target target{samples, 1, nullptr, gradients.whole(), nullptr, false, nullptr};
+  std::vector<PlannedProduct> products;
+  for (const Term& term : gradients.terms) {
+    if (term.kind != Kind::kProduct) continue;
+    products.push_back(
+        {term.product(target), reading_by_sample<double>(call, term.product(target))});
+  }
+  RedoParameters job{};
+  fill(call, job.products, products);
+  product::Product& shape = job.products.first[0].product;
+  shape.target = target, shape.group_rows = gradients.rows;
+  job.lookups = lookups_of(call, gradients);
+  job.tiling = tiling_of(shape, product::kSide<double>, product::kSide<double>);
+  job.scale = gradients.scale;
+  job.doubts = doubts;
+  job.tiles = tiles_of(shape, job.tiling);
+  job.parts = static_cast<int>(
+      std::min<i64>(job.tiles, std::max(4LL, 32 * call.multiprocessors() / samples)));
+  job.part_norms = call.reserve<double>(samples * job.parts);
+  call.launch(product::engine_kernel<double>(PerSampleJob::kSource, "per_sample_redo", {}),
+              samples * job.parts, job);
+  join_tiles(call, job.part_norms, samples, job.parts, norms, accumulate, doubts);
 }
 
 }  // namespace gradvar::per_sample

@@ -1,7 +1,7 @@
 // The steps of this operation that only a GPU takes, and what they share with the others.
 #pragma once
 
-#include "ops/per_sample/fused_jobs.h"
+#include "ops/per_sample/gpu_params.h"
 #include "ops/per_sample/steps.h"
 
 namespace gradvar::per_sample {
@@ -13,13 +13,13 @@ NormsWay quickest_on_gpu(const Call& call, const Gradients& gradients, bool sums
 // For at most `samples_per_fusing` samples.
 void fuse_on_gpu(Call& call, const Gradients& gradients, const Outputs& outputs);
 
-// Takes the doubtful samples' norms from the fused product in float64, and the others as they are.
+// Takes the doubtful samples' norms from their terms in float64, with no gradient in memory, and
+// the others as they are.
 void redo_norms_on_gpu(Call& call, const Gradients& gradients, Doubts doubts, double* norms,
                        bool accumulate);
 
 i64 samples_per_fusing(const Call& call, const Gradients& gradients, bool has_moments);
 Fused fused_job(const Gradients& gradients, product::Band band, const Outputs& outputs);
-void join_tiles(Call& call, const Fused& job, i64 tiles, double* norms, bool accumulate);
 
 // [plane][sample][position of a][position of b] = the inner product over features. It lacks its
 // target's data.

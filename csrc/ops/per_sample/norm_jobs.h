@@ -40,7 +40,7 @@ GRADVAR_INLINE void finish(const WeighSquares& job, i64 sample, const Totals& to
 }
 
 // One factor is squared in the products' type, and the other, wide one in float64. This turns the
-// latter's norms into the sizes that CheckNorms judges the results by. Squares that underflow lose
+// latter's norms into the sizes that is_doubtful judges the results by. Squares that underflow lose
 // less than a millionth of that.
 struct BoundUnderflow : PerSampleJob {
   static constexpr const char* kKernel = "per_sample_bound_underflow";
@@ -189,21 +189,6 @@ struct Doubts {
 
 GRADVAR_INLINE bool is_wanted(const Doubts& doubts, i64 n) {
   return !doubts.is_given || is_doubtful(doubts.norms[n], doubts.scales[n]);
-}
-
-// Asks for the gradients to be formed after all if any norm is doubtful.
-struct CheckNorms : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_check_norms";
-  const double *norms, *scales;
-  int* redo;
-};
-
-GRADVAR_INLINE void add(const CheckNorms& job, i64, i64 n, Totals& totals) {
-  totals.at[0] += is_doubtful(job.norms[n], job.scales[n]);
-}
-
-GRADVAR_INLINE void finish(const CheckNorms& job, i64, const Totals& totals) {
-  *job.redo = totals.at[0] > 0;
 }
 
 }  // namespace gradvar::per_sample

@@ -11,9 +11,7 @@ namespace gradvar::per_sample {
 namespace {
 
 template <class T>
-void norms_by_forming(Call& call, const Gradients& gradients, double* norms, bool accumulate,
-                      Condition condition) {
-  if (call.ready() && !call.on_gpu() && !holds(condition)) return;
+void norms_by_forming(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   const Call::Scope scope(call);
   // A few samples at once give every thread work when the parameter has few rows.
   const Chunk chunk(call, gradients, 2, sizeof(T));
@@ -21,9 +19,9 @@ void norms_by_forming(Call& call, const Gradients& gradients, double* norms, boo
   for_slices(gradients, chunk.samples, [&](const Gradients& slice, i64 first) {
     for_bands(gradients, chunk.rows, [&](product::Band band) {
       form_into<T>(call, slice,
-                   {slice.samples, slice.samples, nullptr, band, buffer, false, condition});
+                   {slice.samples, slice.samples, nullptr, band, buffer, false, nullptr});
       reduce::row_norms(call, dense_rows(buffer, band.rows * band.columns), slice.samples, 1,
-                        advanced(norms, first), accumulate || band.first_row > 0, condition);
+                        advanced(norms, first), accumulate || band.first_row > 0);
     });
   });
 }
@@ -80,25 +78,23 @@ i64 longest(const Gradients& gradients) {
   return length;
 }
 
-// Forms the gradients in float64 after all, where a norm has cancelled or left the range. In small
-// slices, so that one such sample has few others formed with it.
+// On a CPU: forms the gradients in float64 after all, where a norm has cancelled or left the range.
+// In small slices, so that one such sample has few others formed with it.
 void form_doubtful(Call& call, const Gradients& gradients, double* norms, const double* scales) {
-  const Call::Scope scope(call);
-  int* redo = call.reserve<int>(1);
-  const auto check = [&](i64 first, i64 samples) {
-    reduce_each(call, CheckNorms{{}, advanced(norms, first), advanced(scales, first), redo}, 1,
-                samples);
+  const auto has_doubts = [&](i64 first, i64 samples) {
+    for (i64 n = first; call.ready() && n < first + samples; ++n) {
+      if (is_doubtful(norms[n], scales[n])) return true;
+    }
+    return !call.ready();
   };
-  if (call.ready() && !call.on_gpu() && (check(0, gradients.samples), !*redo)) return;
-  const bool is_sliced = !call.on_gpu() || is_ragged(gradients.terms[0].pieces);
-  const i64 at_once =
-      is_sliced ? Chunk(call, gradients, 2, sizeof(double)).samples : gradients.samples;
+  if (!has_doubts(0, gradients.samples)) return;
+  const i64 at_once = Chunk(call, gradients, 2, sizeof(double)).samples;
   // The first slice and the last are enough to size the workspace.
   const i64 sized = std::min(gradients.samples, at_once + gradients.samples % at_once);
   for_slices(call.ready() ? gradients : gradients.slice(0, sized), at_once,
              [&](const Gradients& slice, i64 first) {
-               check(first, slice.samples);
-               norms_by_forming<double>(call, slice, advanced(norms, first), false, redo);
+               if (has_doubts(first, slice.samples))
+                 norms_by_forming<double>(call, slice, advanced(norms, first), false);
              });
 }
 
@@ -198,7 +194,7 @@ void rank_one_norms(Call& call, const Gradients& gradients, double* norms, bool 
 
 void put_checked(Call& call, const Gradients& gradients, double* found, const double* scales,
                  double* norms, bool accumulate) {
-  if (call.on_gpu() && suits_fusing(call, gradients, false)) {
+  if (call.on_gpu()) {
     return redo_norms_on_gpu(call, gradients, {true, found, scales}, norms, accumulate);
   }
   form_doubtful(call, gradients, found, scales);
@@ -258,7 +254,7 @@ bool prefers_grams(const Call& call, const Gradients& gradients, bool sums_anywa
 void squared_norms(Call& call, const Gradients& gradients, double* norms, bool accumulate) {
   if (const Term* term = gradients.stored()) {
     reduce::row_norms(call, term->left, gradients.samples, term->factor * term->factor, norms,
-                      accumulate, nullptr, gradients.scale);
+                      accumulate, gradients.scale);
   } else if (gradients.rank_one() && gradients.scale.data) {
     scaled_rank_one_norms(call, gradients, norms, accumulate);
   } else if (gradients.rank_one()) {
@@ -274,8 +270,7 @@ void squared_norms(Call& call, const Gradients& gradients, double* norms, bool a
     fuse(call, gradients, {norms, {}, {}, nullptr, accumulate});
   } else {
     const bool wide = gradients.is_double || !gradients.has_product();
-    (wide ? norms_by_forming<double> : norms_by_forming<float>)(call, gradients, norms, accumulate,
-                                                                nullptr);
+    (wide ? norms_by_forming<double> : norms_by_forming<float>)(call, gradients, norms, accumulate);
   }
 }
 

@@ -110,11 +110,20 @@ gradvar_status gradvar_internal_moments_add_held(const gradvar_moments* moments,
 gradvar_status gradvar_fused_product(const gradvar_term* term, void* batch_sum, double* norms,
                                      const gradvar_moments* moments, int64_t offset,
                                      const gradvar_context* context) {
-  return gradvar_internal_fused_product(term, 1, batch_sum, norms, moments, offset, context);
+  return gradvar_internal_fused_product(term, 1, batch_sum, norms, 0, moments, offset, context);
+}
+
+gradvar_status gradvar_internal_fused_tiles(const gradvar_term* terms, int32_t term_count,
+                                            int32_t has_sum, int32_t has_moments, int64_t* tiles,
+                                            const gradvar_context* context) {
+  return guarded([&] {
+    Call call(context);  // which is never made ready, and so launches nothing
+    *tiles = unjoined_tiles(call, checked_gradients(call, terms, term_count), has_sum, has_moments);
+  });
 }
 
 gradvar_status gradvar_internal_fused_product(const gradvar_term* terms, int32_t term_count,
-                                              void* batch_sum, double* norms,
+                                              void* batch_sum, double* norms, int64_t tiles,
                                               const gradvar_moments* moments, int64_t offset,
                                               const gradvar_context* context) {
   return run(context, [&](Call& call) {
@@ -127,9 +136,10 @@ gradvar_status gradvar_internal_fused_product(const gradvar_term* terms, int32_t
                     "these terms are not one product with lookups, so use gradvar_sum");
     const int item = all.is_double ? 8 : 4;
     Outputs outputs = checked_outputs(all, moments, offset, norms);
-    outputs.sum = checked_pointer(batch_sum, "batch_sum", item);
+    outputs.has_norms_by_tile = tiles > 0;
+    outputs.sum = tiles ? batch_sum : checked_pointer(batch_sum, "batch_sum", item);
     if (all.samples == 0) return product::clear(call, batch_sum, all.parameters() * item);
-    term_count == 1 ? add_statistics(call, all, outputs) : fuse(call, all, outputs);
+    term_count == 1 && !tiles ? add_statistics(call, all, outputs) : fuse(call, all, outputs);
   });
 }
 

@@ -72,7 +72,8 @@ void weigh_on_cpu(Call& call, const Gradients& gradients, double* norms, double*
     weigh(job, task % tiles, first, std::min(samples, first + part), own(squares, worker));
   });
   *scale_norm = std::accumulate(job.scale_norms, job.scale_norms + tiles, 0.0);
-  reduce_each(call, JoinTiles{{}, job.tile_norms, samples, term.factor * term.factor, norms, false},
+  reduce_each(call,
+              JoinTiles{{}, job.tile_norms, samples, 1, term.factor * term.factor, norms, false},
               samples, tiles);
 }
 

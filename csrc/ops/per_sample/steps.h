@@ -35,6 +35,7 @@ struct Outputs {
   // tokens'.
   const i64* held_rows = nullptr;
   i64 held_count = 0;
+  bool has_norms_by_tile = false;  // [sample][tile], where `unjoined_tiles` allows it
 
   Outputs from_sample(i64 first) const;
   Outputs from_band(product::Band band, bool is_double) const;
@@ -47,6 +48,10 @@ void add_statistics(Call& call, const Gradients& gradients, const Outputs& outpu
 // The same from one product, with no gradient in memory.
 bool suits_fusing(const Call& call, const Gradients& gradients, bool has_moments);
 void fuse(Call& call, const Gradients& gradients, const Outputs& outputs);
+
+// Its tiles, if it is the way to these statistics on a GPU and takes one launch; otherwise 0. A
+// caller with many parameters can then add up all their tiles' norms in one further launch.
+i64 unjoined_tiles(const Call& call, const Gradients& gradients, bool has_sum, bool has_moments);
 
 // No key but kNoKey may repeat.
 void sort_keys(Call& call, u64* keys, i64 count);

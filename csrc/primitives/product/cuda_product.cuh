@@ -22,18 +22,36 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
   const Stretch stretch{target, tile.output, plane * parameters.plane_depth,
                         parameters.plane_depth};
   tile.output += plane * target.outputs;
-  Engine::prepare(shared);
-  start_tile(shared, job, tile);
+  start_tile(shared, tile);
   const auto sums = Engine::multiply(shared, job, parameters.reading, stretch, job.factor);
 
   T* corner = corner_of<T>(target, shared.tile);
-  Engine::store(shared, sums, corner, stride, target.accumulate);
+  store_tile<Engine>(shared.tile, sums, corner, stride, target.accumulate);
   const i64 below = shared.tile.first_row - shared.tile.first_column;
   if (!job.symmetric || below == 0) return;
   T* mirror = corner - below * (stride - 1);
-  for_own_entries<Engine>(shared, [&](int i, int row, int column) {
+  for_own_entries<Engine>(shared.tile, [&](int i, int row, int column) {
     put(mirror + column * stride + row, sums.at[i], target.accumulate);
   });
+}
+
+// Writes the first `count` values, as one 16-byte store where it can.
+template <class T>
+GRADVAR_DEVICE void put_packet(T* to, Packet<T> values, i64 count, bool accumulate) {
+  constexpr int kSize = Packet<T>::kSize;
+  if (count >= kSize && reinterpret_cast<u64>(to) % 16 == 0) {
+    if (accumulate) {
+      T earlier[kSize];
+      load_packets(earlier, to);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) values.at[i] += earlier[i];
+    }
+    return store_packet(to, values);
+  }
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (i < count) put(to + i, values.at[i], accumulate);
+  }
 }
 
 // A product of depth 1 is all stores. A warp writes 512 adjacent bytes of a row, and keeps its part

@@ -1,263 +1,193 @@
-// The engine that multiplies a tile on tensor cores. The warps stand in 2 rows of 4, and each keeps
-// some fragments of the tile. The next slab is on its way into registers while one is multiplied.
+// The engine that multiplies a tile on tensor cores. The warps stand in two rows, and each has 32
+// columns.
 #pragma once
 
-#include "cuda/fragments.cuh"
-#include "primitives/product/cuda_tile.cuh"
+#include "cuda/tensor_cores.cuh"
+#include "primitives/product/cuda_general.cuh"
+#include "primitives/product/cuda_strided.cuh"
 
 namespace gradvar::product {
 
-// One factor's part of a slab, between its load and its store: 2 runs of 16 bytes, or single
-// elements. Those are not packed, because that would wait for them.
-struct Staged {
-  unsigned words[kTensorSlabBytes / kThreads / 2];
-};
+// It holds the factors' own bits, so `In` stands for any element of its size.
+template <class In, int Side, int SlabBytes>
+struct TensorSlab : TensorShape<Side> {
+  using Element = In;
+  static constexpr int kBytes = sizeof(In), kRun = 16 / kBytes;
+  static constexpr int kDepth = SlabBytes / Side / kBytes;
+  static constexpr bool kPrefetches = TensorShape<Side>::kResidentBlocks == 1;
 
-template <int Power>
-constexpr int kBitsOf = 1 + kBitsOf<Power / 2>;
-template <>
-constexpr int kBitsOf<1> = 0;
-
-// `Bits` stands for an element of its size.
-template <class Bits, int Side>
-struct TensorSlab {
-  static constexpr int kDepth = kTensorSlabBytes / Side / sizeof(Bits), kRun = 16 / sizeof(Bits);
-  static_assert(kLocated % kDepth == 0);
-
-  // The padding sends the lines of a fragment to different banks.
-  GRADVAR_DEVICE constexpr int stride(bool along_depth) {
-    return along_depth ? kDepth + kRun : Side + 8;
-  }
-  GRADVAR_DEVICE constexpr int index(bool along_depth, int k, int feature) {
-    return along_depth ? feature * stride(true) + k : k * stride(false) + feature;
+  // The swizzle sends the same run of eight adjacent lines to different banks.
+  GRADVAR_DEVICE int offset(bool along_depth, int line, int i) {
+    static_assert(lesser(kDepth, Side) * kBytes >= 128);
+    return line * (along_depth ? kDepth : Side) * kBytes + (i * kBytes ^ (line & 7) * 16);
   }
 
-  // Adjacent threads take runs of `Size` that are adjacent in memory, on lines that lie `step`
-  // apart.
+  template <class Body>
+  GRADVAR_DEVICE void with_element(Dtype, Body body) {
+    body(In{});
+  }
+
+  // Only single elements may come in the other direction.
   template <int Size>
-  struct Share {
-    static constexpr int kRuns = kDepth * Side / Size / kThreads, kWords = Size == 1 ? 1 : 4;
-    bool is_of_features;
-    int along, line, step;
-
-    __device__ __forceinline__ explicit Share(Loading loading)
-        : is_of_features(is_along_features(loading)) {
-      // As a division, this choice of two constants would be a real one, in the main loop.
-      const int bits = is_of_features ? kBitsOf<Side> : kBitsOf<kDepth>;
-      const int element = threadIdx.x * Size;
-      along = element & ((1 << bits) - 1);
-      line = element >> bits;
-      step = kThreads * Size >> bits;
-    }
-  };
-
-  template <int Size, bool Windowed>
-  GRADVAR_DEVICE void load_runs(Staged& to, const TensorShared<Side>& shared, const View& view,
-                                Loading loading, int side, int first) {
-    const Share<Size> share(loading);
-    const int features = static_cast<int>(side ? shared.tile.columns : shared.tile.rows);
-    const Place *positions = shared.positions[side] + first, *columns = shared.features[side];
-    const Place own = (share.is_of_features ? columns : positions)[share.along];
-    const Place* others = share.is_of_features ? positions : columns;
-    const int lines = share.is_of_features    ? (share.along < features ? kDepth : 0)
-                      : own.offset != kAbsent ? features
-                                              : 0;
-#pragma unroll
-    for (int j = 0; j < share.kRuns; ++j) {
-      const Place& other = others[share.line + j * share.step];
-      bool inside = (share.line + j * share.step < lines) & (other.offset != kAbsent);
-      if (Windowed && inside) inside = is_within_input(view, own, other);
-      const char* address = view.data + (own.offset - view.origin + other.offset);
-      if constexpr (Size == 1) {
-        to.words[j] = inside ? widened<Bits>(address) : 0;
-      } else {
-        const auto run = run_at<unsigned, 4>(address, inside);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) to.words[4 * j + i] = run.values[i];
-      }
-    }
+  GRADVAR_DEVICE void store(char* slab, bool along_depth, int line, int along, bool run_along_depth,
+                            const Run<In, Size>& run, const float*) {
+    const bool is_across = Size == 1 && run_along_depth != along_depth;
+    slab += offset(along_depth, is_across ? along : line, is_across ? line : along);
+    *reinterpret_cast<Run<In, Size>*>(slab) = run;
   }
 
-  GRADVAR_DEVICE void load(Staged& to, const TensorShared<Side>& shared, const View& view,
-                           Loading loading, int side, int first) {
-    if (is_in_runs(loading)) {
-      load_runs<kRun, false>(to, shared, view, loading, side, first);
-    } else if (view.windowed) {
-      load_runs<1, true>(to, shared, view, loading, side, first);
+  // offset(line + more_lines, i + more), where the second of each pair is a constant that shares no
+  // bit with the first. In this form the compiler needs few registers for all of a slab's loads.
+  GRADVAR_DEVICE int offset(bool along_depth, int line, int i, int more_lines, int more) {
+    constexpr int kSwizzled = 7 * 16;
+    const int constant = offset(along_depth, more_lines, more);
+    return (offset(along_depth, line, i) ^ (constant & kSwizzled)) + (constant & ~kSwizzled);
+  }
+
+  // Four matrices, each of 8 features and a run of summands: 16 features and two runs of the left
+  // factor, or four runs of the right one. `feature` counts from the warp's `first`.
+  template <bool AlongDepth, bool IsLeft>
+  GRADVAR_DEVICE void load(unsigned (&to)[4], const char* slab, int lane, int first, int feature,
+                           int run) {
+    const auto feature_of = [](int matrix) { return IsLeft ? matrix % 2 * 8 : 0; };
+    const auto run_of = [](int matrix) { return IsLeft ? matrix / 2 : matrix; };
+    const int own_feature = first + feature_of(lane / 8), k = run_of(lane / 8) * kRun;
+    if constexpr (AlongDepth) {
+      load_matrices<false>(to, slab + offset(true, own_feature + lane % 8, k, feature, run * kRun));
+    } else if constexpr (kBytes == 2) {
+      load_matrices<true>(to, slab + offset(false, k + lane % 8, own_feature, run * kRun, feature));
     } else {
-      load_runs<1, false>(to, shared, view, loading, side, first);
-    }
-  }
-
-  // Runs lie in the slab's own direction.
-  template <int Size>
-  GRADVAR_DEVICE void store_runs(const Staged& from, Bits* slab, Loading loading,
-                                 bool along_depth) {
-    const Share<Size> share(loading);
-    const bool is_across = share.is_of_features == along_depth;
-    const int line_stride = is_across ? 1 : stride(along_depth);
-    slab += share.line * line_stride + share.along * (is_across ? stride(along_depth) : 1);
+      // No instruction transposes words. The order of summands is free, so two runs take turns at
+      // eight lines, which keeps the lanes in different banks.
 #pragma unroll
-    for (int j = 0; j < share.kRuns; ++j, slab += share.step * line_stride) {
-      Run<unsigned, share.kWords> run;
-#pragma unroll
-      for (int i = 0; i < share.kWords; ++i) {
-        const unsigned word = from.words[share.kWords * j + i];
-        run.values[i] = sizeof(Bits) == 4 ? rounded_to_tf32(word) : word;
-      }
-      if constexpr (Size == 1) {
-        *slab = static_cast<Bits>(run.values[0]);
-      } else {
-        *reinterpret_cast<decltype(run)*>(slab) = run;
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        const int own_run = run + run_of(matrix);
+        to[matrix] = *reinterpret_cast<const unsigned*>(
+            slab + offset(false, lane % 4 * 2, first + lane / 4, own_run / 2 * 8 + own_run % 2,
+                          feature + feature_of(matrix)));
       }
     }
-  }
-
-  GRADVAR_DEVICE void store(const Staged& from, char* slab, Loading loading, bool along_depth) {
-    Bits* to = reinterpret_cast<Bits*>(slab);
-    is_in_runs(loading) ? store_runs<kRun>(from, to, loading, along_depth)
-                        : store_runs<1>(from, to, loading, along_depth);
+#pragma unroll
+    for (int i = 0; i < 4 * (kBytes == 4); ++i) to[i] = rounded_to_tf32(to[i]);
   }
 };
+
+// Written plainly, the same additions in several branches are moved to where those meet, and all
+// their summands then need registers at once.
+GRADVAR_DEVICE void add_weighted(float& sum, float weight, float summand) {
+#ifdef __CUDA_ARCH__
+  asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(weight), "f"(summand));
+#else
+  sum += weight * summand;
+#endif
+}
 
 template <int Side = kSide<float>>
-struct TensorEngine {
-  using Value = float;
-  using Shared = TensorShared<Side>;
-  using Sums = Entries<float, Side>;
-  static constexpr int kSide = Side;
-  static constexpr int kDown = Side / 2 / kFragmentSide, kAcross = Side / 4 / kFragmentSide;
+struct TensorEngine : TensorShape<Side> {
+  using Shared = EngineShared<TensorShape<Side>>;
+  using Sums = Entries<TensorShape<Side>>;
+  static constexpr int kRun = 2, kStoredAtOnce = 32;
+  static constexpr int kDown = Side / 2 / 16, kAcross = 4;  // a warp's blocks of 16 x 8
 
-  // Finds which entries of a fragment each lane has, by loading one that holds their numbers.
-  GRADVAR_DEVICE void prepare(Shared& shared) {
-    static_assert(kThreads == kFragmentSide * kFragmentSide);
-    float* numbers = reinterpret_cast<float*>(shared.slabs[0]);
-    numbers[threadIdx.x] = static_cast<float>(threadIdx.x);
-    __syncthreads();  // the numbers are written
-    if (threadIdx.x >= kWarp) return;
-    SumFragment cells;
-    load_fragment(cells, numbers);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      shared.cells[threadIdx.x][i] = static_cast<unsigned char>(cells.at[i]);
-    }
+  GRADVAR_DEVICE int first_row(unsigned thread, int down) {
+    return (thread / Side * kDown + down) * 16;
   }
-
-  GRADVAR_DEVICE int first_row(int down) {
-    return (threadIdx.x / kWarp / 4 * kDown + down) * kFragmentSide;
+  GRADVAR_DEVICE int first_column(unsigned thread, int across) {
+    return (thread % Side / kWarp * kAcross + across) * 8;
   }
-  GRADVAR_DEVICE int first_column(int across) {
-    return (threadIdx.x / kWarp % 4 * kAcross + across) * kFragmentSide;
+  GRADVAR_DEVICE int row(unsigned thread, int i) {
+    return first_row(thread, i / 4 / kAcross) + thread % kWarp / 4 + i / 2 % 2 * 8;
   }
-  GRADVAR_DEVICE int row(const Shared& shared, int i) {
-    return first_row(i / 8 / kAcross) + shared.cells[threadIdx.x % kWarp][i % 8] / kFragmentSide;
-  }
-  GRADVAR_DEVICE int column(const Shared& shared, int i) {
-    return first_column(i / 8 % kAcross) + shared.cells[threadIdx.x % kWarp][i % 8] % kFragmentSide;
+  GRADVAR_DEVICE int column(unsigned thread, int i) {
+    return first_column(thread, i / 4 % kAcross) + thread % 4 * 2 + i % 2;
   }
 
   // Tensor cores round toward zero, which would shrink a long sum. So each slab starts from zero,
-  // and an ordinary multiply-add, which also applies its weight, takes it from there.
+  // and an ordinary multiply-add, which also applies its weight, takes it from there. A second set
+  // of all the sums would not fit the registers, so the blocks are finished a few at a time.
   template <class In, bool AlongDepth, class Slab>
-  GRADVAR_DEVICE void add_slab(Sums& sums, const Shared& shared, float weight) {
-    constexpr int kStep = kFragmentDepth<In>, kSteps = Slab::kDepth / kStep;
-    const auto load = [&](auto& fragments, int side, int feature) {
-      const In* slab = reinterpret_cast<const In*>(shared.slabs[side]);
+  GRADVAR_DEVICE void add_slab(Sums& sums, const char* lefts, const char* rights, float weight,
+                               unsigned thread) {
+    constexpr int kSteps = Slab::kDepth / Slab::kRun / 2, kAtOnce = 4 / kDown;
+    const int lane = thread % kWarp, row = first_row(thread, 0), column = first_column(thread, 0);
+    unsigned left[4], right[kSteps / 2][kAcross][4];
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        load_fragment(fragments[step], slab + Slab::index(AlongDepth, step * kStep, feature),
-                      Slab::stride(AlongDepth));
+    for (int top = 0; top < kDown; top += kAtOnce) {
+      float parts[kAtOnce][kAcross][4] = {};
+#pragma unroll
+      for (int i = 0; i < kSteps * kAtOnce * kAcross; ++i) {
+        const int step = i / kAcross / kAtOnce, down = i / kAcross % kAtOnce, across = i % kAcross;
+        auto& own = right[step / 2][across];
+        if (across == 0)
+          Slab::template load<AlongDepth, true>(left, lefts, lane, row, 16 * (top + down),
+                                                2 * step);
+        if (top + down == 0 && step % 2 == 0) {
+          Slab::template load<AlongDepth, false>(own, rights, lane, column, 8 * across, 2 * step);
+        }
+        multiply_add<In>(parts[down][across], left, own[step % 2 * 2], own[step % 2 * 2 + 1]);
       }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kAcross * 4; ++i) {
+        add_weighted(sums.at[top * kAcross * 4 + i], weight,
+                     parts[i / 4 / kAcross][i / 4 % kAcross][i % 4]);
+      }
+    }
+  }
+
+  // For operands as large as `Bits`: body(a value of their type, the slabs' Direction).
+  template <bool AlongDepth>
+  struct Direction {
+    static constexpr bool kAlongDepth = AlongDepth;
+  };
+  template <class Bits, class Body>
+  GRADVAR_DEVICE void with_operands(const Reading& reading, Body body) {
+    const auto with_direction = [&](auto type) {
+      reading.along_depth ? body(type, Direction<true>{}) : body(type, Direction<false>{});
     };
-    OperandFragment<In, false, AlongDepth> right[kAcross][kSteps];
-#pragma unroll
-    for (int across = 0; across < kAcross; ++across) load(right[across], 1, first_column(across));
-#pragma unroll
-    for (int down = 0; down < kDown; ++down) {
-      OperandFragment<In, true, AlongDepth> left[kSteps];
-      load(left, 0, first_row(down));
-#pragma unroll
-      for (int across = 0; across < kAcross; ++across) {
-        SumFragment part = {};
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step)
-          multiply_add(part, left[step], right[across][step]);
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          sums.at[(down * kAcross + across) * 8 + i] += weight * part.at[i];
-      }
+    if constexpr (sizeof(Bits) == 4) {
+      with_direction(float{});
+    } else {
+      reading.operand == Operand::kFloat16 ? with_direction(Float16{}) : with_direction(Bfloat16{});
     }
   }
 
   template <class Bits>
-  GRADVAR_DEVICE void add_slabs(Sums& sums, Shared& shared, const Product& job,
-                                const Reading& reading, const Stretch& stretch, double factor) {
-    using Slab = TensorSlab<Bits, Side>;
-    const auto add_as = [&](auto type, float weight) {
-      reading.along_depth ? add_slab<decltype(type), true, Slab>(sums, shared, weight)
-                          : add_slab<decltype(type), false, Slab>(sums, shared, weight);
-    };
-    // A slab has one weight, so with weights no two pieces share one.
-    const i64 length =
-        round_up(job.left.positions.length, stretch.target.weights ? Slab::kDepth : 1);
-    if (threadIdx.x == 0) shared.is_spoiled = false;
-    start_stretch(shared, job, stretch, length);
-
-    const i64 depth = shared.depth;
-    Staged staged[2] = {};
-    float next_weight = 0;
-    for (i64 next = 0; next < depth + Slab::kDepth; next += Slab::kDepth) {
-      const int first = static_cast<int>(next) & (kLocated - 1);
-      if (next > 0) {
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          Slab::store(staged[side], shared.slabs[side], reading.loadings[side],
-                      reading.along_depth);
-        }
-      }
-      if (first == 0 && next < depth) {
-        const double weight = locate_positions(shared, job, stretch.target, length, factor);
-        if (weight != weight) shared.is_spoiled = true;
-      }
-      __syncthreads();  // the slabs are stored, and the next ones located
-      const float weight = next_weight;
-      if (next < depth) {
-        Slab::load(staged[0], shared, job.left, reading.loadings[0], 0, first);
-        Slab::load(staged[1], shared, job.right, reading.loadings[1], 1, first);
-        next_weight =
-            shared.is_spoiled ? static_cast<float>(not_a_number()) : shared.weights[first];
-      }
-      if (next > 0) {
-        if constexpr (sizeof(Bits) == 4) {
-          add_as(float{}, weight);
-        } else {
-          reading.operand == Operand::kFloat16 ? add_as(Float16{}, weight)
-                                               : add_as(Bfloat16{}, weight);
-        }
-      }
-      __syncthreads();  // the slabs and the places are used up
+  GRADVAR_DEVICE Sums multiply_as(Shared& shared, const Product& job, const Reading& reading,
+                                  const Stretch& stretch, double factor) {
+    using Slab = TensorSlab<Bits, Side, TensorShape<Side>::kSlabBytes>;
+    using GeneralSlab = TensorSlab<Bits, Side, 128 * Side>;  // it passes through registers
+    Sums sums = {};
+    if (reading.is_strided) {
+      with_operands<Bits>(reading, [&](auto type, auto direction) {
+        constexpr bool kAlongDepth = decltype(direction)::kAlongDepth;
+        const unsigned thread = own_thread();
+        strided_loop<Slab, kAlongDepth>(
+            shared, job, reading, stretch, factor, [&](auto lefts, auto rights, float weight) {
+              add_slab<decltype(type), kAlongDepth, Slab>(sums, lefts, rights, weight, thread);
+            });
+      });
+      return sums;
     }
+    general_loop<GeneralSlab, true>(
+        shared, job, reading, stretch, factor, [&](auto lefts, auto rights, int, float weight) {
+          with_operands<Bits>(reading, [&](auto type, auto direction) {
+            add_slab<decltype(type), decltype(direction)::kAlongDepth, GeneralSlab>(
+                sums, lefts, rights, weight, own_thread());
+          });
+        });
+    return sums;
   }
 
   GRADVAR_DEVICE Sums multiply(Shared& shared, const Product& job, const Reading& reading,
                                const Stretch& stretch, double factor) {
-    Sums sums = {};
-    reading.operand == Operand::kTf32
-        ? add_slabs<unsigned>(sums, shared, job, reading, stretch, factor)
-        : add_slabs<unsigned short>(sums, shared, job, reading, stretch, factor);
-    return sums;
-  }
-
-  GRADVAR_DEVICE void store(const Shared& shared, const Sums& sums, float* corner, i64 stride,
-                            bool accumulate) {
-    // All loads come first, or each would wait for the store before it.
-    Sums earlier = {};
-    if (accumulate) {
-      for_own_entries<TensorEngine>(
-          shared, [&](int i, int r, int c) { earlier.at[i] = corner[r * stride + c]; });
+    if constexpr (kIsBeforeAmpere) {  // plans do not ask for this
+      __trap();
+      return {};
+    } else if (reading.operand == Operand::kTf32) {
+      return multiply_as<float>(shared, job, reading, stretch, factor);
+    } else {
+      return multiply_as<Float16>(shared, job, reading, stretch, factor);
     }
-    for_own_entries<TensorEngine>(
-        shared, [&](int i, int r, int c) { corner[r * stride + c] = earlier.at[i] + sums.at[i]; });
   }
 };
 

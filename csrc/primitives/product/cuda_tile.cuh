@@ -1,24 +1,28 @@
-// What the two engines that multiply a tile have in common. An engine has:
+// What the two engines that multiply a tile have in common. An engine has its Shape's members, and:
 //
-//   Value, Shared, kSide       the type of its sums, its shared memory, and the tile's size
-//   prepare(shared)            once for a block
-//   multiply(...)              this thread's Entries of the tile; see FmaEngine
-//   row, column(shared, i)     where entry i lies in the tile
+//   multiply(...)     this thread's Entries of the tile times a factor. They are zero past its
+//                     edges, unless a factor is not finite. It starts and ends with a barrier, and
+//                     in between the stages are its own
+//   row, column       where a thread's entry i lies in the tile. Each kRun of them lie side by side
+//   kStoredAtOnce     how many further entries it has registers for
+//
+// It multiplies slabs, which one of two loops brings to shared memory: cuda_strided.cuh or
+// cuda_general.cuh. To those it describes a slab by a struct with its Shape's members, and:
+//
+//   Element, kDepth                  what a slab holds, and how many summands
+//   offset(along_depth, line, i)     of element i of a line, in bytes
 #pragma once
 
 #include "cuda/loads.cuh"
-#include "primitives/product/params.h"
+#include "primitives/product/gpu_params.h"
 
 namespace gradvar::product {
 
-template <class T, int Side>
+template <class Shape>
 struct Entries {
-  static constexpr int kCount = Side * Side / kThreads;
-  T at[kCount];
+  static constexpr int kCount = Shape::kSide * Shape::kSide / Shape::kThreads;
+  typename Shape::Value at[kCount];
 };
-
-template <class Engine>
-using EntriesOf = Entries<typename Engine::Value, Engine::kSide>;
 
 // The summands of one output of `target`: at most `count`, from a multiple of kLocated on.
 struct Stretch {
@@ -27,68 +31,29 @@ struct Stretch {
   i64 first = 0, count = 1LL << 62;
 };
 
-constexpr i64 kAbsent = -(1LL << 62);  // the offset of a position that only fills a slab up
-
-template <class T, int Side>
-GRADVAR_DEVICE void start_tile(Located<T, Side>& shared, const Product& job, const Tile& tile) {
-  const int thread = threadIdx.x;
-  if (thread == 0) shared.tile = tile;
-  if (thread < Side) {
-    shared.features[0][thread] = place_of(job.left, job.left.features, tile.first_row + thread);
-    shared.features[1][thread] =
-        place_of(job.right, job.right.features, tile.first_feature + thread);
-  }
+// The block must have met at a barrier since it last read the tile.
+template <class Shared>
+GRADVAR_DEVICE void start_tile(Shared& shared, const Tile& tile) {
+  if (threadIdx.x == 0) shared.tile = tile;
+  __syncthreads();  // the tile is written
 }
 
-// Each piece counts as `length` positions, which is at least what it has.
-template <class T, int Side>
-GRADVAR_DEVICE void start_stretch(Located<T, Side>& shared, const Product& job,
-                                  const Stretch& stretch, i64 length) {
-  if (threadIdx.x == 0) {
-    const i64 whole = pieces_of(job.pieces, stretch.target, stretch.output) * length;
-    shared.depth = lesser(whole - stretch.first, stretch.count);
-  }
-  shared.cursors[threadIdx.x] = {stretch.output, stretch.first};
-  __syncthreads();  // the tile and the depth are written
-}
-
-// The next kLocated summands of a tile's sum. Finding one takes divisions, so all threads join in.
-// Returns the weight of this thread's piece.
-template <class T, int Side>
-GRADVAR_DEVICE double locate_positions(Located<T, Side>& shared, const Product& job,
-                                       const Target& target, i64 length, double factor) {
-  static_assert(kThreads == 2 * kLocated);
-  const int side = threadIdx.x / kLocated, k = threadIdx.x % kLocated;
-  const View& view = side ? job.right : job.left;
-  Cursor at = shared.cursors[threadIdx.x];
-  at.position += k;
-  shared.positions[side][k].offset = kAbsent;
-  if (!settle(at, job.pieces, target, length)) return 1;
-  shared.cursors[threadIdx.x] = {at.sample, at.position + (kLocated - k)};
-  const Spot spot = spot_of(at, job.pieces, target, length);
-  if (spot.position >= view.positions.length) return 1;
-  Place place = place_of(view, view.positions, spot.position);
-  place.offset += spot.piece * view.sample_stride;
-  shared.positions[side][k] = place;
-  if (side == 0) shared.weights[k] = static_cast<T>(factor * spot.weight);
-  return spot.weight;
-}
-
-GRADVAR_DEVICE bool is_within_input(const View& view, const Place& a, const Place& b) {
-  bool inside = true;
-#pragma unroll
-  for (int axis = 0; axis < 3; ++axis) inside &= within(view, axis, a.at[axis] + b.at[axis]);
-  return inside;
+template <class Engine>
+GRADVAR_DEVICE typename Engine::Sums multiply_sample(typename Engine::Shared& shared,
+                                                     const Product& job, const Reading& reading,
+                                                     i64 sample, double factor) {
+  const Target alone{sample + 1, 1, nullptr, {}, nullptr, false, nullptr};
+  return Engine::multiply(shared, job, reading, {alone, sample}, factor);
 }
 
 // body(i, row, column), for this thread's entries within the tile.
 template <class Engine, class Body>
-GRADVAR_DEVICE void for_own_entries(const typename Engine::Shared& shared, Body body) {
-  const int rows = static_cast<int>(shared.tile.rows),
-            columns = static_cast<int>(shared.tile.columns);
+GRADVAR_DEVICE void for_own_entries(const Tile& tile, Body body) {
+  const unsigned thread = own_thread();
+  const int rows = static_cast<int>(tile.rows), columns = static_cast<int>(tile.columns);
 #pragma unroll
-  for (int i = 0; i < EntriesOf<Engine>::kCount; ++i) {
-    const int row = Engine::row(shared, i), column = Engine::column(shared, i);
+  for (int i = 0; i < Engine::Sums::kCount; ++i) {
+    const int row = Engine::row(thread, i), column = Engine::column(thread, i);
     if (row < rows && column < columns) body(i, row, column);
   }
 }
@@ -96,6 +61,51 @@ GRADVAR_DEVICE void for_own_entries(const typename Engine::Shared& shared, Body 
 template <class T>
 GRADVAR_DEVICE void put(T* to, T value, bool accumulate) {
   *to = accumulate ? *to + value : value;
+}
+
+// Some loads come first, or each would wait for the store before it.
+template <class Engine, int Size, class T>
+GRADVAR_DEVICE void store_runs(const Tile& tile, const typename Engine::Sums& sums, T* corner,
+                               i64 stride, bool accumulate) {
+  constexpr int kRuns = Engine::kStoredAtOnce / Size;
+  const unsigned thread = own_thread();
+  const int rows = static_cast<int>(tile.rows), columns = static_cast<int>(tile.columns);
+  const auto is_inside = [&](int i) {
+    return Engine::row(thread, i) < rows && Engine::column(thread, i) < columns;
+  };
+  const auto address = [&](int i) {
+    return corner + Engine::row(thread, i) * stride + Engine::column(thread, i);
+  };
+#pragma unroll
+  for (int first = 0; first < sums.kCount; first += kRuns * Size) {
+    Run<T, Size> runs[kRuns];
+#pragma unroll
+    for (int j = 0, i = first; j < kRuns; ++j, i += Size) {
+      runs[j] = run_at<T, Size>(reinterpret_cast<char*>(address(i)), accumulate && is_inside(i));
+    }
+#pragma unroll
+    for (int j = 0, i = first; j < kRuns; ++j, i += Size) {
+#pragma unroll
+      for (int k = 0; k < Size; ++k) runs[j].values[k] += sums.at[i + k];
+      if (!is_inside(i)) continue;
+      if constexpr (Size == 1) {
+        *address(i) = runs[j].values[0];
+      } else {
+        store_packet(address(i), runs[j]);
+      }
+    }
+  }
+}
+
+// To a matrix whose rows lie `stride` apart.
+template <class Engine, class T>
+GRADVAR_DEVICE void store_tile(const Tile& tile, const typename Engine::Sums& sums, T* corner,
+                               i64 stride, bool accumulate) {
+  constexpr int kRun = Engine::kRun;
+  const bool has_runs =
+      (reinterpret_cast<u64>(corner) / sizeof(T) | stride | tile.columns) % kRun == 0;
+  has_runs ? store_runs<Engine, kRun>(tile, sums, corner, stride, accumulate)
+           : store_runs<Engine, 1>(tile, sums, corner, stride, accumulate);
 }
 
 }  // namespace gradvar::product

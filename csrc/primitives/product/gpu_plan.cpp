@@ -11,11 +11,14 @@ namespace {
 
 // With fewer summands the work is storing the results, which the other engine does in wider runs.
 constexpr double kLeastTensorDepth = 16;
+constexpr i64 kLeastStridedDepth = 16;  // it fills each sample up to whole slabs
 constexpr i64 kLeastPlaneDepth = 256;
+// Unaligned runs leave the last tile or slab of a line to single elements.
+constexpr i64 kLeastUnalignedLine = 256;
 
 template <class T>
 Kernel kernel(const std::string& stem, size_t shared_bytes) {
-  return {Clear::kSource, stem + suffix_of<T>({}), kThreads, shared_bytes};
+  return {Clear::kSource, stem + (sizeof(T) == 4 ? "_f32" : "_f64"), kThreads, shared_bytes};
 }
 
 double depth_of_output(const Product& job) {
@@ -26,20 +29,46 @@ Operand operand_of(const Call& call, const Product& job) {
   const Dtype dtype = job.left.dtype;
   const double depth = job.target.weights ? job.left.positions.length : depth_of_output(job);
   if (dtype != job.right.dtype || depth < kLeastTensorDepth) return Operand::kNone;
-  if (dtype == Dtype::kFloat16) return Operand::kFloat16;
-  const Operand wanted = dtype == Dtype::kBfloat16                     ? Operand::kBfloat16
+  const Operand wanted = dtype == Dtype::kFloat16                      ? Operand::kFloat16
+                         : dtype == Dtype::kBfloat16                   ? Operand::kBfloat16
                          : dtype == Dtype::kFloat32 && job.allows_tf32 ? Operand::kTf32
                                                                        : Operand::kNone;
   return wanted != Operand::kNone && call.architecture() >= 80 ? wanted : Operand::kNone;
 }
 
 Loading loading_of(const View& view, int run, bool tiles_hold_whole_runs) {
-  const bool along_features = runs_along_features(view);
-  if (view.windowed) return along_features ? Loading::kWindowFeatures : Loading::kWindowPositions;
-  if (tiles_hold_whole_runs && has_runs(view, view.features, view.positions, run))
-    return Loading::kRunsOfFeatures;
-  if (has_runs(view, view.positions, view.features, run)) return Loading::kRunsOfPositions;
-  return along_features ? Loading::kFeatures : Loading::kPositions;
+  if (tiles_hold_whole_runs && has_runs(view, view.features, view.positions, run)) {
+    return {Loading::kAlignedRuns, false};
+  }
+  if (has_runs(view, view.positions, view.features, run)) return {Loading::kAlignedRuns, true};
+  const bool along_depth = !runs_along_features(view);
+  const Axes& line = along_depth ? view.positions : view.features;
+  const bool is_long = is_contiguous(view, line) && line.length >= kLeastUnalignedLine;
+  return {is_long ? Loading::kUnalignedRuns : Loading::kElements, along_depth};
+}
+
+// Hands the product to the strided loop, if it suits that.
+template <class T>
+void try_strided(Reading& reading, const Product& job) {
+  const Target& target = job.target;
+  const i64 length = job.left.positions.length;
+  bool suits = !is_ragged(job.pieces), joins = !target.weights;
+  for (int side = 0; side < 2; ++side) {
+    const View& view = side ? job.right : job.left;
+    const Loading loading = reading.loadings[side];
+    const Axes& lines = reading.along_depth ? view.features : view.positions;
+    suits &= loading.unit == Loading::kAlignedRuns && loading.along_depth == reading.along_depth &&
+             lines.count == 1;
+    // Multiply-adds take a slab as it is, with no conversion, transposition or weights.
+    suits &= reading.operand != Operand::kNone || (view.dtype == kDtype<T> && !target.weights);
+    const i64 next_sample = samples_of(target, 0) > 1 ? target.outputs * view.sample_stride : 0;
+    joins &= length == 1 || next_sample == length * view.positions.stride[0];
+    reading.line_strides[side] = length == 1 ? next_sample : lines.stride[0];
+  }
+  const i64 depth = length * (joins ? samples_of(target, 0) : 1);
+  const bool can_be_cut = job.planes == 1 || joins || samples_of(target, 0) == 1;
+  reading.joins_samples = joins;
+  reading.is_strided = suits && can_be_cut && depth >= kLeastStridedDepth && depth < 1LL << 30;
 }
 
 // Those that do not return at once.
@@ -61,13 +90,16 @@ Reading reading_of(const Call& call, const Product& job) {
   const bool whole_rows =
       band.first_row % run == 0 && band.rows % run == 0 && job.group_rows % run == 0;
   const Loading left = loading_of(job.left, run, whole_rows);
-  Loading right = loading_of(job.right, run, band.columns % run == 0);
-  const bool along_features = is_along_features(is_in_runs(left) ? left : right);
-  if (operand != Operand::kNone && is_in_runs(right) &&
-      is_along_features(right) != along_features) {
-    right = along_features ? Loading::kPositions : Loading::kFeatures;
+  const Loading right = loading_of(job.right, run, band.columns % run == 0);
+  Reading reading{operand, false, {left, right}, false, false, {}};
+  if (operand != Operand::kNone) {  // its runs must lie in the slabs' direction
+    reading.along_depth = (left.unit >= right.unit ? left : right).along_depth;
+    for (Loading& loading : reading.loadings) {
+      if (loading.along_depth != reading.along_depth) loading.unit = Loading::kElements;
+    }
   }
-  return {{left, right}, operand, !along_features};
+  try_strided<T>(reading, job);
+  return reading;
 }
 
 template <class T>
@@ -100,10 +132,7 @@ void launch(Call& call, const Product& job) {
           ? 1LL << 62
           : round_up(ceil_div(static_cast<i64>(depth_of_output(job)), job.planes), kLocated);
   const ProductParameters parameters{job, tiling, reading_of<T>(call, job), plane_depth};
-  const bool on_tensor_cores = parameters.reading.operand != Operand::kNone;
-  const Kernel matrix{Clear::kSource,
-                      std::string("product_matrix") + suffix_of<T>(parameters.reading), kThreads,
-                      on_tensor_cores ? sizeof(TensorShared<>) : sizeof(FmaShared<T>)};
+  const Kernel matrix = engine_kernel<T>(Clear::kSource, "product_matrix", parameters.reading);
   call.launch(is_outer(job) ? kernel<T>("product_outer", sizeof(OuterShared<T>)) : matrix,
               tile_count(job, tiling) * job.planes, parameters);
 }

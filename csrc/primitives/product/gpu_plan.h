@@ -1,7 +1,7 @@
 // How products are cut into launches, for steps.cpp and for kernels that do more with their tiles.
 #pragma once
 
-#include "primitives/product/params.h"
+#include "primitives/product/gpu_params.h"
 #include "runtime/call.h"
 
 namespace gradvar::product {
@@ -17,10 +17,16 @@ void launch(Call& call, const Scatter& job, i64 threads);
 template <class T>
 Reading reading_of(const Call& call, const Product& job);
 
-// "_f32", "_f64" or "_tensor": how the names of each engine's kernels end.
-template <class T>
-const char* suffix_of(const Reading& reading) {
-  return reading.operand != Operand::kNone ? "_tensor" : sizeof(T) == 4 ? "_f32" : "_f64";
+// The kernel of that engine, for tiles of that side. Its name is `stem` and "_f32", "_f64" or
+// "_tensor".
+template <class T, int Side = kSide<T>>
+Kernel engine_kernel(const char* source, const std::string& stem, const Reading& reading) {
+  if (reading.operand != Operand::kNone) {
+    using Shape = TensorShape<Side>;
+    return {source, stem + "_tensor", Shape::kThreads, sizeof(EngineShared<Shape>)};
+  }
+  return {source, stem + (sizeof(T) == 4 ? "_f32" : "_f64"), kThreads,
+          sizeof(EngineShared<FmaShape<T, Side>>)};
 }
 
 // As many as give a deep product of few tiles enough blocks.

@@ -81,6 +81,38 @@ GRADVAR_INLINE void for_pieces(const Pieces& pieces, const Target& target, i64 o
   }
 }
 
+// A place in one output's sum: `position` counts on from the start of `sample`, over its pieces and
+// past its end into the output's later samples.
+struct Cursor {
+  i64 sample, position;
+};
+
+// Moves to the sample that holds the position. False past the output's last.
+GRADVAR_INLINE bool settle(Cursor& at, const Pieces& pieces, const Target& target, i64 length) {
+  if (!pieces.starts && at.position >= length) {
+    at = {at.sample + at.position / length * target.outputs, at.position % length};
+  }
+  for (; pieces.starts && at.sample < target.samples; at.sample += target.outputs) {
+    const i64 depth = depth_of(pieces, at.sample, length);
+    if (at.position < depth) break;
+    at.position -= depth;
+  }
+  return at.sample < target.samples;
+}
+
+// Where a settled cursor lies in the views, and what that piece is multiplied by.
+struct Spot {
+  i64 piece, position;
+  double weight;
+};
+
+GRADVAR_INLINE Spot spot_of(Cursor at, const Pieces& pieces, const Target& target, i64 length) {
+  const double weight = weight_of(target, at.sample);
+  if (!pieces.starts) return {at.sample, at.position, weight};
+  const i64 slot = pieces.starts[at.sample] + at.position / length;
+  return {piece_at(pieces, slot), at.position % length, weight * weight_at(pieces, slot)};
+}
+
 // gradient[r][c] = factor * the sum over positions of left[r] * right[r / group_rows * columns +
 // c].
 struct Product {
@@ -186,116 +218,5 @@ GRADVAR_INLINE T* corner_of(const Target& target, const Tile& tile) {
   return static_cast<T*>(target.data) + tile.first_column +
          (tile.output * band.rows + tile.first_row - band.first_row) * band.columns;
 }
-
-// ---- CUDA
-
-constexpr int kThreads = 256, kSlab = 16;
-constexpr int kLocated = kThreads / 2;  // positions of each factor, found at a time
-constexpr int kInFlight = 4;            // elements that a thread of a sum or a copy loads at once
-constexpr int kColumnRun = 4;  // adjacent columns of a sum that one load fetches, where it can
-
-// A thread has two 16-byte runs of rows and two of columns, and there are 16 x 16 threads.
-template <class T>
-constexpr int kSide = 16 * 2 * 16 / sizeof(T);
-
-// A place in one output's sum: `position` counts on from the start of `sample`, over its pieces and
-// past its end into the output's later samples.
-struct Cursor {
-  i64 sample, position;
-};
-
-// Moves to the sample that holds the position. False past the output's last.
-GRADVAR_INLINE bool settle(Cursor& at, const Pieces& pieces, const Target& target, i64 length) {
-  if (!pieces.starts && at.position >= length) {
-    at = {at.sample + at.position / length * target.outputs, at.position % length};
-  }
-  for (; pieces.starts && at.sample < target.samples; at.sample += target.outputs) {
-    const i64 depth = depth_of(pieces, at.sample, length);
-    if (at.position < depth) break;
-    at.position -= depth;
-  }
-  return at.sample < target.samples;
-}
-
-// Where a settled cursor lies in the views, and what that piece is multiplied by.
-struct Spot {
-  i64 piece, position;
-  double weight;
-};
-
-GRADVAR_INLINE Spot spot_of(Cursor at, const Pieces& pieces, const Target& target, i64 length) {
-  const double weight = weight_of(target, at.sample);
-  if (!pieces.starts) return {at.sample, at.position, weight};
-  const i64 slot = pieces.starts[at.sample] + at.position / length;
-  return {piece_at(pieces, slot), at.position % length, weight * weight_at(pieces, slot)};
-}
-
-// The direction in which adjacent threads read a factor, and whether they read several elements.
-enum class Loading {
-  kRunsOfFeatures,
-  kRunsOfPositions,
-  kFeatures,
-  kPositions,
-  kWindowFeatures,
-  kWindowPositions
-};
-
-GRADVAR_INLINE bool is_in_runs(Loading loading) { return loading <= Loading::kRunsOfPositions; }
-
-GRADVAR_INLINE bool is_along_features(Loading loading) {
-  return loading == Loading::kRunsOfFeatures || loading == Loading::kFeatures ||
-         loading == Loading::kWindowFeatures;
-}
-
-// What tensor cores are given. With kNone they are not used.
-enum class Operand { kNone, kFloat16, kBfloat16, kTf32 };
-
-struct Reading {
-  Loading loadings[2];
-  Operand operand;
-  bool along_depth;  // for tensor cores: how both factors lie in shared memory
-};
-
-struct ProductParameters {
-  Product job;
-  Tiling tiling;
-  Reading reading;
-  i64 plane_depth;  // a multiple of kLocated
-};
-
-// Where a tile's summands lie.
-template <class T, int Side>
-struct Located {
-  Place features[2][Side];  // of the left and the right factor
-  Place positions[2][kLocated];
-  T weights[kLocated];
-  // Kept here through the main loop, which has no register to spare.
-  Tile tile;
-  i64 depth;
-  Cursor cursors[kThreads];
-};
-
-template <class T, int Side = kSide<T>>
-struct FmaShared : Located<T, Side> {
-  alignas(16) T slabs[2][kSlab][Side + 16 / sizeof(T)];
-};
-
-constexpr int kTensorSlabBytes = 8192;  // of one factor, without the padding of its lines
-
-template <int Side = kSide<float>>
-struct TensorShared : Located<float, Side> {
-  alignas(32) char slabs[2][kTensorSlabBytes + 2048];
-  unsigned char cells[32][8];  // [lane][its sum of a fragment]: 16 * row + column
-  bool is_spoiled;
-};
-
-template <class T>
-struct OuterShared {
-  alignas(16) T factors[2][kSide<T>];
-};
-
-struct ElementwiseShared {
-  double parts[kColumnRun][kThreads];
-};
 
 }  // namespace gradvar::product

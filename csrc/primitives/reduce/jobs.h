@@ -72,7 +72,7 @@ GRADVAR_INLINE void add(const JoinSegments& job, i64 row, i64 segment, Totals& t
 }
 
 GRADVAR_INLINE void finish(const JoinSegments& job, i64 row, const Totals& totals) {
-  if (holds(job.norms.condition)) put_norm(job.norms, row, totals.at[0]);
+  put_norm(job.norms, row, totals.at[0]);
 }
 
 // Merges a batch's moments into the running ones. An item is a column.

@@ -122,7 +122,6 @@ struct RowNorms {
   double factor;
   double* norms;
   bool accumulate;
-  Condition condition;
   Scale scale;
   bool is_linear;
   const i64* scale_rows;  // null, or for contiguous rows: which row of a table of scales each has

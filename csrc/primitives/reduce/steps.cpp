@@ -125,7 +125,9 @@ static void reduce_rows(Call& call, RowNorms job) {
   if (call.on_gpu()) {
     while (!across_rows && job.lanes < 32 && job.lanes * 32 <= width * item_bytes(rows.dtype))
       job.lanes *= 2;
-    call.launch(kernel("reduce_norms", rows.dtype, 0),
+    const bool is_weighted = job.scale.data && rows.features.count == 1;
+    call.launch(is_weighted ? Kernel{ReduceJob::kSource, "reduce_weighted_rows", kThreads, 0}
+                            : kernel("reduce_norms", rows.dtype, 0),
                 ceil_div(samples * job.segments * job.lanes, kThreads), job);
   } else {
     const i64 per_task =
@@ -133,7 +135,7 @@ static void reduce_rows(Call& call, RowNorms job) {
     const i64 tasks = ceil_div(samples, per_task) * job.segments;
     const Team team = call.team(tasks);
     const auto staging = call.reserve_per_thread<double>(team, 1024);
-    if (!call.ready() || !holds(job.condition)) return;
+    if (!call.ready()) return;
     const auto norms_of = GRADVAR_DISPATCH(norms_of_rows);
     parallel_for(team, tasks, [&](i64 task, const Worker& worker) {
       const i64 first = task / job.segments * per_task;
@@ -145,9 +147,9 @@ static void reduce_rows(Call& call, RowNorms job) {
 }
 
 void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
-               bool accumulate, Condition condition, Scale scale) {
-  reduce_rows(call, {rows, samples, factor, norms, accumulate, condition, scale, false, nullptr, 1,
-                     0, nullptr, 1});
+               bool accumulate, Scale scale) {
+  reduce_rows(call,
+              {rows, samples, factor, norms, accumulate, scale, false, nullptr, 1, 0, nullptr, 1});
 }
 
 void row_totals(Call& call, const std::vector<Summed>& arrays) {
@@ -166,9 +168,8 @@ void row_totals(Call& call, const std::vector<Summed>& arrays) {
   for (const auto& [rows, samples, totals, is_linear] : arrays) {
     const i64 width = rows.features.length, segments = samples * ceil_div(width, kListedSegment);
     if (!call.on_gpu() || !is_contiguous(rows, rows.features) || segments > kMostSegments) {
-      reduce_rows(
-          call,
-          {rows, samples, 1, totals, false, nullptr, {}, is_linear, nullptr, 1, 0, nullptr, 1});
+      reduce_rows(call,
+                  {rows, samples, 1, totals, false, {}, is_linear, nullptr, 1, 0, nullptr, 1});
       continue;
     }
     list.arrays[list.count++] = {rows.data, rows.sample_stride,           width,
@@ -183,8 +184,8 @@ void row_totals(Call& call, const std::vector<Summed>& arrays) {
 
 void row_dots(Call& call, const View& rows, i64 samples, double factor, double* dots,
               bool accumulate, Scale table, const i64* table_rows) {
-  reduce_rows(call, {rows, samples, factor, dots, accumulate, nullptr, table, true, table_rows, 1,
-                     0, nullptr, 1});
+  reduce_rows(call,
+              {rows, samples, factor, dots, accumulate, table, true, table_rows, 1, 0, nullptr, 1});
 }
 
 }  // namespace gradvar::reduce

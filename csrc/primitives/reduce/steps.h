@@ -11,7 +11,7 @@ void fold(Call& call, const View& rows, i64 samples, State state, Groups groups,
           Condition condition = nullptr, Scale scale = {});
 
 void row_norms(Call& call, const View& rows, i64 samples, double factor, double* norms,
-               bool accumulate, Condition condition = nullptr, Scale scale = {});
+               bool accumulate, Scale scale = {});
 
 // Each row's inner product with the first row of a dense table. Contiguous rows may each name
 // another.

@@ -177,11 +177,15 @@ def materialize_each(
     device: Device, placed: Sequence[tuple[Sequence[Term], Tensor, int]], /
 ) -> None: ...
 def block_norms(device: Device, blocks: Tensor, rows: Sequence[int], table: Tensor, /) -> None: ...
+def fused_tiles(
+    device: Device, terms: Sequence[Term], has_sum: bool, has_moments: bool, /
+) -> int: ...
 def fused_product(
     device: Device,
     terms: Sequence[Term],
-    batch_sum: Tensor,
+    batch_sum: Tensor | None,
     norms: Tensor | None,
+    tiles: int,
     moments: _Moments | None,
     offset: int,
     /,

@@ -19,6 +19,7 @@ Launcher = tuple[int, int, Launch]  # after the two numbers of Driver.properties
 
 KERNEL_DIRECTORY = Path(_native.__file__).parents[1] / "kernels"
 NVRTC_OPTIONS = ("--std=c++17", f"-I{KERNEL_DIRECTORY}")
+_SHARED_BYTES_UNASKED = 48 << 10
 
 
 class Runtime(Driver):
@@ -96,6 +97,8 @@ class CupyRuntime(Runtime):
             argument = np.frombuffer(parameters, dtype=f"V{len(parameters)}")
             with self.selected(index):  # leaving CuPy's own scope could make a context on GPU 0
                 kernel = self._kernel(source, name)
+                if shared > _SHARED_BYTES_UNASKED:
+                    kernel.max_dynamic_shared_size_bytes = shared
                 kernel((blocks,), (threads,), (argument,), shared_mem=shared, stream=queue)
 
         return *self.properties(index), launch

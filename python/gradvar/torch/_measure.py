@@ -23,7 +23,8 @@ Blocks = list[tuple[int, PerSampleGradients]]
 
 
 class Fused(NamedTuple):
-    """What the fused product found beside the weight's gradient."""
+    """What the fused product found beside the weight's gradient. Each sample has a row of
+    `norms`, which are still to be added up: a GPU does that for many weights in one launch."""
 
     norms: _native.Tensor
     moments: Tensor | None
@@ -154,24 +155,33 @@ def with_scale(blocks: Blocks, scale: Tensor) -> Blocks:
     return [(first, each._with_scale(entries.part(first, ()))) for first, each in blocks]
 
 
+def unjoined_tiles(gradients: PerSampleGradients, has_sum: bool, variance: bool) -> int:
+    """Those of the fused product, if a GPU takes that for these statistics; otherwise 0."""
+    if gradients._source.tensor.gpu < 0:
+        return 0
+    return _native.fused_tiles(gradients._device(), gradients._terms, has_sum, variance)
+
+
+def fused_statistics(
+    gradients: PerSampleGradients, variance: bool, tiles: int, total: _native.Tensor | None = None
+) -> Fused:
+    """From one product, which also puts the sum in `total`."""
+    device, samples, shape = gradients._device(), len(gradients), gradients.shape[1:]
+    norms = device.empty((samples, max(tiles, 1)), "float64")
+    moments = Result("torch", device, (2, *shape), "float64") if variance else None
+    accumulator = _empty_accumulator(moments, 0, gradients) if moments else None
+    _native.fused_product(device, gradients._terms, total, norms, tiles, accumulator, 0)
+    return Fused(norms, moments.finish() if moments else None)
+
+
 def fuse(
     gradients: PerSampleGradients, factor: float, variance: bool, scale: Tensor | None
 ) -> tuple[Tensor, Fused]:
-    """The sum of the gradients, without `factor` and `scale`, and their statistics, from one
-    product."""
+    """The sum of the gradients, without `factor` and `scale`, and their statistics."""
     if scale is not None:
         gradients = with_scale([(0, gradients)], scale.to(getattr(torch, gradients._dtype)))[0][1]
-    device, shape = gradients._device(), gradients.shape[1:]
+    gradients = scaled(gradients, factor)
     like: Tensor = gradients._source.tensor.owner
-    total = like.new_empty(shape, dtype=getattr(torch, gradients._dtype))
-    norms = device.empty(gradients.shape[:1], "float64")
-    moments = Result("torch", device, (2, *shape), "float64") if variance else None
-    _native.fused_product(
-        device,
-        scaled(gradients, factor)._terms,
-        describe(total, "a gradient").tensor,
-        norms,
-        _empty_accumulator(moments, 0, gradients) if moments else None,
-        0,
-    )
-    return total, Fused(norms, moments.finish() if moments else None)
+    total = like.new_empty(gradients.shape[1:], dtype=getattr(torch, gradients._dtype))
+    tiles = unjoined_tiles(gradients, True, variance)
+    return total, fused_statistics(gradients, variance, tiles, describe(total, "a gradient").tensor)

@@ -18,11 +18,14 @@ from gradvar.torch._measure import (
     Blocks,
     add_norms,
     can_wait,
+    fused_statistics,
     kept,
     moments_later,
     moments_of,
     put_squared_norm,
+    scaled,
     totals_of,
+    unjoined_tiles,
     with_scale,
 )
 from gradvar.torch._parallel import Layout
@@ -98,7 +101,8 @@ class Statistics:
         self._shards: dict[str, Running] = defaultdict(Running)  # of all ranks' samples
         self._tables: dict[int, _Table] = {}
         self._small: Small | None = None
-        self._copies: list[tuple[_native.Tensor, _native.Tensor, bool]] = []  # of norms, to a table
+        # Norms by tile, each with its place in a table.
+        self._unjoined: list[tuple[_native.Tensor, _native.Tensor, bool]] = []
 
     def has(self, batch: Batch) -> bool:
         return batch.number in self._tables
@@ -180,10 +184,16 @@ class Statistics:
         running, first = self.running[name], blocks[0][1]
         has_moments = self.has_moments(name)
         is_put_off = has_moments and built is not None and scale is None and can_wait(built)
-        if built and built.statistics:
-            running.moments = built.statistics.moments
-            self._copies.append((built.statistics.norms.part(0, (len(first), 1)), norms, True))
+        found = built and built.statistics
+        if found:
             self.fused.add(name)
+        elif not arrived.is_cpu and len(blocks) == 1 and first.shape[1:] == arrived.shape:
+            whole = scaled(first, factor)
+            if tiles := unjoined_tiles(whole, False, has_moments):
+                found = fused_statistics(whole, has_moments, tiles)
+        if found:
+            running.moments = found.moments
+            self._unjoined.append((found.norms, norms, True))
         elif has_moments and not is_put_off:
             running.moments = moments_of(blocks, factor, arrived, norms)
         else:
@@ -217,9 +227,9 @@ class Statistics:
         """Finishes what `add` has put off. It comes before a pass's totals go anywhere else."""
         if self._small:
             self._small.flush()
-        if self._copies:
-            _native.row_totals(next(iter(self._tables.values())).array.device, self._copies)
-        self._copies = []
+        if self._unjoined:
+            _native.row_totals(next(iter(self._tables.values())).array.device, self._unjoined)
+        self._unjoined = []
 
     def sketch_batch(self, batch: Batch, name: str, total: Tensor, factor: float) -> None:
         """A whole batch has one sketch, of its mean. `total` is a part of its sum, as below."""
