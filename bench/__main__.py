@@ -25,6 +25,7 @@ SUITES = (
     "monitor",
     "samples",
     "launches",
+    "loops",
     "compiled",
     "noise_scale",
     "inner",

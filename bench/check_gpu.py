@@ -23,8 +23,10 @@ ROOT = Path(__file__).parents[1]
 WORK = ROOT / "build/check-gpu"  # kept, so that a second run compiles only what changed
 PARTS = ("tests", "memcheck", "racecheck", "bench")
 
-# Shares of the whole time. The benchmarks get all that the others leave.
-_BUILD_SHARE, _CHECK_SHARE = 0.3, 0.3
+_BUILD_SHARE = 0.5  # of the whole time, at most
+_CHECK_SHARE = (
+    0.5  # of what the build leaves, if benchmarks follow; otherwise the checks get it all
+)
 _GRACE_SECONDS = 4  # for an interrupted pytest to print its failures
 _LARGEST_ERROR = 1e-3  # past it, a benchmark timed a wrong result
 
@@ -218,11 +220,11 @@ def main() -> int:
         (options.output / name).unlink(missing_ok=True)
     check = Check(options.output, time.monotonic() + options.seconds, _environment())
     if _build(check, _BUILD_SHARE * options.seconds):
-        limit = _CHECK_SHARE * options.seconds
+        suites = [suite for suite in GPU_SUITES if "bench" in parts or suite in parts]
+        limit = check.seconds_left * (_CHECK_SHARE if suites else 1)
         wanted = [item for item in _checks(options.k).items() if item[0] in parts]
         with ThreadPoolExecutor() as pool:  # these time nothing, so they can share the card
             list(pool.map(lambda item: check.run(*item, limit), wanted))
-        suites = [suite for suite in GPU_SUITES if "bench" in parts or suite in parts]
         _benchmark(check, suites, options.quick)
     print(f"\n{check.summary()}\nThe logs are in {options.output}")
     return int(check.failed)

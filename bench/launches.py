@@ -109,6 +109,11 @@ def counts(model: Any, tokens: Any, case: str) -> dict[str, collections.Counter[
     return found
 
 
+def added_in_all(found: dict[str, collections.Counter[str]]) -> int:
+    """What a measured step has more than a plain one."""
+    return sum(each.total() for each in found.values()) - 2 * found["plain, PyTorch"].total()
+
+
 def gpt2(**settings: Any) -> Any:
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **settings))
@@ -120,11 +125,8 @@ def main(run: Run) -> None:
     model, tokens = gpt2(n_layer=1 if run.quick else 12), torch.randint(50257, (8, 1024))
     for case in [*_CASES][-1:] if run.quick else _CASES:
         found, title = counts(model, tokens, case), f"GPT-2 small, {case}"
-        total = {label: counter.total() for label, counter in found.items()}
-        run.goal(title, "launches in all", total["passes"] + total["step()"], "", most=300)
-        run.goal(title, "launches in step()", total["step()"], "", most=10)
-        added = total["passes, PyTorch"] - total["plain, PyTorch"]
-        run.note(
-            title, "PyTorch operations added", f"{added}, and {total['step(), PyTorch']} in step()"
-        )
+        own, in_step = found["passes"] + found["step()"], found["step()"] + found["step(), PyTorch"]
+        run.goal(title, "launches and PyTorch's operations", added_in_all(found), "", most=200)
+        run.goal(title, "of those, in step()", in_step.total(), "", most=10)
+        run.note(title, "of those, gradvar's own", own.total())
         run.note(title, "kernels", ", ".join(f"{n} {k}" for k, n in found["passes"].most_common()))

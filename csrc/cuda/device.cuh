@@ -34,6 +34,7 @@ extern __shared__ __align__(128) unsigned char gradvar_shared_memory[];
 namespace gradvar {
 
 constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
 
 // Such cards have neither asynchronous copies nor the tensor-core instructions that are used here.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
@@ -106,6 +107,10 @@ GRADVAR_DEVICE unsigned own_thread() {
   return thread;
 }
 
+// For a value that all lanes have, where the compiler cannot see that, as after a long division.
+// Loops that depend on it can then keep their counters and addresses in uniform registers.
+GRADVAR_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 GRADVAR_DEVICE i64 grid_thread() { return static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x; }
 GRADVAR_DEVICE i64 grid_threads() { return static_cast<i64>(gridDim.x) * blockDim.x; }
 
@@ -113,7 +118,7 @@ GRADVAR_DEVICE i64 grid_threads() { return static_cast<i64>(gridDim.x) * blockDi
 GRADVAR_DEVICE double warp_sum(double value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(0xffffffffu, value, distance);
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
 }

@@ -34,27 +34,31 @@ GRADVAR_DEVICE Run<In, Count> run_at(const char* address, bool wanted = true) {
 template <class In, int Count>
 class UnalignedRun {
  public:
-  __device__ __forceinline__ void load(const char* address, bool wanted) {
-    shift_ = static_cast<int>(reinterpret_cast<u64>(address) % kBytes);
-    const auto first = run_at<unsigned, kWords>(address - shift_, wanted);
-    const auto second = run_at<unsigned, kWords>(address - shift_ + kBytes, wanted && shift_);
+  // Returns the shift, in bytes, of which `get` reads the lowest five bits.
+  __device__ __forceinline__ int load(const char* address, bool wanted) {
+    const int shift = static_cast<int>(reinterpret_cast<u64>(address) % kBytes);
+    const auto first = run_at<unsigned, kWords>(address - shift, wanted);
+    const auto second = run_at<unsigned, kWords>(address - shift + kBytes, wanted && shift);
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
       words_[i] = first.values[i], words_[kWords + i] = second.values[i];
+    return shift;
   }
 
-  __device__ __forceinline__ Run<In, Count> get() const {
+  __device__ __forceinline__ Run<In, Count> get(int shift) const {
     unsigned words[2 * kWords];
 #pragma unroll
     for (int i = 0; i < 2 * kWords; ++i) words[i] = words_[i];
-    move_down<kWords / 2>(words);
+    move_down<kWords / 2>(words, shift);
     Run<unsigned, kWords> run;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       run.values[i] =
-          sizeof(In) == 2 ? __funnelshift_r(words[i], words[i + 1], 8 * shift_) : words[i];
+          sizeof(In) == 2 ? __funnelshift_r(words[i], words[i + 1], 8 * shift) : words[i];
     }
-    return bit_cast<Run<In, Count>>(run);
+    Run<In, Count> elements;
+    GRADVAR_MEMCPY(&elements, &run, kBytes);
+    return elements;
   }
 
  private:
@@ -62,28 +66,27 @@ class UnalignedRun {
 
   // Registers cannot be indexed, so the words move by each bit of the shift in turn.
   template <int Step>
-  __device__ __forceinline__ void move_down(unsigned (&words)[2 * kWords]) const {
+  GRADVAR_DEVICE void move_down(unsigned (&words)[2 * kWords], int shift) {
     if constexpr (Step > 0) {
 #pragma unroll
       for (int i = 0; i < kWords + Step; ++i) {
         const unsigned own = words[i], later = words[i + Step];
-        words[i] = shift_ & 4 * Step ? later : own;
+        words[i] = shift & 4 * Step ? later : own;
       }
-      move_down<Step / 2>(words);
+      move_down<Step / 2>(words, shift);
     }
   }
 
   unsigned words_[2 * kWords];
-  int shift_;
 };
 
 // A single element has a register of its own, as packing two would wait for them.
 template <class In>
 class UnalignedRun<In, 1> {
  public:
-  __device__ __forceinline__ void load(const char* address, bool wanted) {
+  __device__ __forceinline__ int load(const char* address, bool wanted) {
     bits_ = 0;
-    if (!wanted) return;
+    if (!wanted) return 0;
     if constexpr (sizeof(In) > 2) {
       bits_ = *reinterpret_cast<const Bits*>(address);
     } else {
@@ -95,9 +98,10 @@ class UnalignedRun<In, 1> {
       bits_ = *reinterpret_cast<const unsigned short*>(address);
 #endif
     }
+    return 0;
   }
 
-  __device__ __forceinline__ Run<In, 1> get() const {
+  __device__ __forceinline__ Run<In, 1> get(int) const {
     if constexpr (sizeof(In) > 2) {
       return {{bit_cast<In>(bits_)}};
     } else {

@@ -141,6 +141,17 @@ GRADVAR_API gradvar_status gradvar_sum(const gradvar_term* terms, int32_t term_c
                                        const double* weights, int32_t dtype, void* sum,
                                        const gradvar_context* context);
 
+/* All N gradients of a LayerNorm's or an RMSNorm's weight and bias, in one pass and with no
+ * normalised copy of its input. `term` is a SCALE without a scale, whose inputs are the layer's
+ * own: they are read as (inputs - mean) * inverse_deviation. Those two have their shape, with 1 on
+ * the parameter's axes. `weight` and `bias` are dense arrays of `dtype`. `mean` and `bias` may be
+ * NULL. */
+GRADVAR_API gradvar_status gradvar_normalization_gradients(const gradvar_term* term,
+                                                           const gradvar_tensor* mean,
+                                                           const gradvar_tensor* inverse_deviation,
+                                                           int32_t dtype, void* weight, void* bias,
+                                                           const gradvar_context* context);
+
 /* Stores each sample's squared norm in norms[n], or adds it there if `accumulate` is not 0. */
 GRADVAR_API gradvar_status gradvar_squared_norms(const gradvar_term* terms, int32_t term_count,
                                                  int32_t accumulate, double* norms,

@@ -180,25 +180,41 @@ void bind_terms(py::module_& module) {
 
   // Many parameters, each with its place in an array, in one call.
   using Placed = std::tuple<py::sequence, const Tensor*, int64_t>;
-  module.def("materialize_each", [](const py::object& device, const std::vector<Placed>& given) {
-    std::vector<std::tuple<Terms, int32_t, void*>> parameters;
-    for (const auto& [terms, out, first] : given) {
-      const int32_t dtype = dtype_code(out->dtype);
-      parameters.emplace_back(terms, dtype,
-                              out->as<char>() + first * (dtype == GRADVAR_FLOAT64 ? 8 : 4));
-    }
-    invoke(device, py::none(), [&](const gradvar_context* context) {
-      size_t most = 0;
-      for (const auto& [terms, dtype, out] : parameters) {
-        const gradvar_status status =
-            gradvar_materialize(terms.views.data(), terms.count(), dtype, out, context);
-        if (status != GRADVAR_OK) return status;
-        if (context->required_workspace) most = std::max(most, *context->required_workspace);
-      }
-      if (context->required_workspace) *context->required_workspace = most;
-      return gradvar_status{GRADVAR_OK};
-    });
-  });
+  module.def("materialize_each",
+             [](const py::object& device, const std::vector<Placed>& given, double factor) {
+               std::vector<std::tuple<Terms, int32_t, void*>> parameters;
+               for (const auto& [terms, out, first] : given) {
+                 const int32_t dtype = dtype_code(out->dtype);
+                 parameters.emplace_back(
+                     terms, dtype, out->as<char>() + first * (dtype == GRADVAR_FLOAT64 ? 8 : 4));
+                 for (gradvar_term& term : std::get<Terms>(parameters.back()).views)
+                   term.factor *= factor;
+               }
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 size_t most = 0;
+                 for (const auto& [terms, dtype, out] : parameters) {
+                   const gradvar_status status =
+                       gradvar_materialize(terms.views.data(), terms.count(), dtype, out, context);
+                   if (status != GRADVAR_OK) return status;
+                   if (context->required_workspace)
+                     most = std::max(most, *context->required_workspace);
+                 }
+                 if (context->required_workspace) *context->required_workspace = most;
+                 return gradvar_status{GRADVAR_OK};
+               });
+             });
+
+  // The two factors of `statistics` are the mean and the inverse deviation.
+  module.def("normalization_gradients",
+             [](const py::object& device, const Term& term, const Term& statistics,
+                const Tensor& weight, const Tensor* bias) {
+               invoke(device, py::none(), [&](const gradvar_context* context) {
+                 return gradvar_normalization_gradients(
+                     &term.view, statistics.inputs.is_none() ? nullptr : &statistics.view.inputs,
+                     &statistics.view.grad_outputs, dtype_code(weight.dtype), weight.as<void>(),
+                     data_or_null<void>(bias), context);
+               });
+             });
 
   module.def("weighted_sum", [](const py::object& device, const py::sequence& given,
                                 const Tensor* weights, const Tensor& out) {

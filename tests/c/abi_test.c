@@ -48,6 +48,30 @@ static gradvar_tensor filled(int ndim, const int64_t* shape) {
   return tensor;
 }
 
+/* With a mean of 0 and a deviation of 1, these are the gradients of a SCALE and of a BIAS. */
+static void test_normalization(void) {
+  const int64_t shape[] = {2, 5, 3}, reduced[] = {2, 5, 1};
+  gradvar_term term = {.size = sizeof term, .kind = GRADVAR_SCALE, .parameter_axes = 1 << 2};
+  gradvar_tensor ones = filled(3, reduced);
+  float weight[6], bias[6], expected[6];
+  term.inputs = filled(3, shape);
+  term.grad_outputs = filled(3, shape);
+  for (int i = 0; i < 10; ++i) ((float*)ones.data)[i] = 1;
+  RUN(gradvar_normalization_gradients(&term, NULL, &ones, GRADVAR_FLOAT32, weight, bias, &context));
+  RUN(gradvar_materialize(&term, 1, GRADVAR_FLOAT32, expected, &context));
+  for (int i = 0; i < 6; ++i) NEAR(weight[i], expected[i]);
+  REFUSED(
+      gradvar_normalization_gradients(&term, NULL, NULL, GRADVAR_FLOAT32, weight, bias, &context),
+      "inverse_deviation is NULL");
+  term.kind = GRADVAR_BIAS;
+  RUN(gradvar_materialize(&term, 1, GRADVAR_FLOAT32, expected, &context));
+  for (int i = 0; i < 6; ++i) NEAR(bias[i], expected[i]);
+  REFUSED(
+      gradvar_normalization_gradients(&term, NULL, &ones, GRADVAR_FLOAT32, weight, bias, &context),
+      "GRADVAR_SCALE");
+  free(ones.data), free(term.inputs.data), free(term.grad_outputs.data);
+}
+
 /* Every statistic must agree with the materialized gradients. */
 static void check_statistics(const gradvar_term* term, int64_t size) {
   const int64_t count = term->sample_ids.ndim ? term->num_samples : term->grad_outputs.shape[0];
@@ -497,6 +521,7 @@ static void check_inner_products(int64_t length, int is_scaled) {
 int main(void) {
   EXPECT(gradvar_abi_version() == GRADVAR_ABI_VERSION);
   test_layers();
+  test_normalization();
   test_parity();
   test_fwht();
   check_targets(70);

@@ -30,7 +30,7 @@ class Emulator(Runtime):
 
     def __init__(self, cache, kernels=KERNEL_DIRECTORY):
         self._cache, self._kernels = Path(cache), Path(kernels)
-        self._entry = functools.cache(self._compile)
+        self._library = functools.cache(self._compile)
         self.launched = []
 
     def _compile(self, source):
@@ -41,14 +41,21 @@ class Emulator(Runtime):
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
                 subprocess.run(["g++", *_FLAGS, *headers[3:], "-o", library], check=True)
-        entry = ctypes.CDLL(str(library)).emulate
+        loaded = ctypes.CDLL(str(library))
+        loaded.async_copies.restype = loaded.funnel_shifts.restype = ctypes.c_long
+        entry = loaded.emulate
         entry.argtypes = [ctypes.c_char_p, *[ctypes.c_uint] * 3, ctypes.c_char_p, ctypes.c_size_t]
         entry.restype = ctypes.c_char_p
-        return entry
+        return loaded
+
+    def executed(self, instruction):
+        """How many "async_copies" or "funnel_shifts" the products have taken so far."""
+        sources = "primitives/product/cuda.cuh", "ops/per_sample/cuda.cuh"
+        return [getattr(self._library(source), instruction)() for source in sources]
 
     def launch(self, source, kernel, blocks, threads, shared, parameters):
         self.launched.append(kernel)
-        entry = self._entry(source)
+        entry = self._library(source).emulate
         if error := entry(kernel.encode(), blocks, threads, shared, parameters, len(parameters)):
             raise RuntimeError(f"{kernel}: {error.decode()}")
 

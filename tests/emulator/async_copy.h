@@ -5,6 +5,7 @@
 namespace emulator {
 
 void check_copies(Copy* const* lanes) {
+  ++async_copies;
   const char* places[32];
   for (int lane = 0; lane < 32; ++lane) places[lane] = lanes[lane]->to;
   if (!check_shared_runs(places)) return;

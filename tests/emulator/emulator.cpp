@@ -55,6 +55,7 @@ const void* parameters;
 alignas(128) unsigned char shared_memory[kMaxSharedBytes];
 size_t shared_bytes;
 const char* error;
+long async_copies, funnel_shifts;  // so far: they show which loop has run
 std::mt19937_64 generator;
 
 // The compiler's own jumps cost a fraction of libc's, and swapcontext makes a system call.
@@ -153,6 +154,7 @@ int __syncthreads_or(int predicate) {
   __syncthreads();
   return result;
 }
+int __ffs(unsigned value) { return __builtin_ffs(value); }
 int __popc(unsigned value) { return __builtin_popcount(value); }
 int __popcll(unsigned long long value) { return __builtin_popcountll(value); }
 
@@ -161,7 +163,22 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   return emulator::from_lane(value, threadIdx.x % 32 ^ distance);
 }
 
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  return emulator::from_lane(value, lane);
+}
+
+unsigned __ballot_sync(unsigned, bool predicate) {
+  const auto vote = [](unsigned* const* lanes) {
+    unsigned votes = 0;
+    for (int lane = 0; lane < 32; ++lane) votes |= *lanes[lane] << lane;
+    for (int lane = 0; lane < 32; ++lane) *lanes[lane] = votes;
+  };
+  return emulator::with_warp<unsigned>(vote, predicate);
+}
+
 unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  emulator::funnel_shifts += shift % 32 != 0;
   return static_cast<unsigned>((static_cast<unsigned long long>(high) << 32 | low) >> shift % 32);
 }
 
@@ -236,6 +253,9 @@ void run_block() {
 }
 
 }  // namespace emulator
+
+extern "C" long async_copies() { return emulator::async_copies; }
+extern "C" long funnel_shifts() { return emulator::funnel_shifts; }
 
 // Returns null, or what was wrong.
 extern "C" const char* emulate(const char* name, unsigned blocks, unsigned threads,

@@ -14,6 +14,7 @@ from gradvar import per_sample
 from gradvar._backend import _native, describe
 from gradvar._backend.runtimes import KERNEL_DIRECTORY
 from networks import make_network
+from normalization import norm_gradients
 
 CPU = Backend("any", "cpu")
 
@@ -61,6 +62,7 @@ def layers(backend, dtype):
         per_sample.dense(given(2, 37, 132), given(2, 37, 136)).materialize(),
         per_sample.bias(given(1, 1100)).materialize(),
         tied.squared_norms(),
+        (tied + per_sample.embedding(tokens, given(3, 5, 70), 99)).squared_norms(),
         gradvar.squared_norms(per_sample.dense(given(19, 7), given(19, 5)), scale=given(5, 7)),
         gradvar.snr(per_sample.scale(given(3, 40, 7), given(3, 40, 7)), scale=given(7)).noise,
         # Large enough for the fused product on a card of 160 multiprocessors.
@@ -95,6 +97,26 @@ def deep_layers(backend, dtype):
     ]
 
 
+def norms_of_long_rows(backend, dtype):
+    """Gram matrices are the quicker only where a parameter's tiles fill a card several times."""
+
+    def given(*shape):
+        return backend.put(normal(dtype, *shape))
+
+    tokens = backend.put(np.arange(6).reshape(2, 3) * 7 % 11)
+    head = per_sample.dense(given(2, 3, 2050), given(2, 3, 20000))
+    table = per_sample.embedding(tokens, given(2, 3, 2050), 20000)
+    return [(head + table).squared_norms()]
+
+
+def normalizations(backend, dtype):
+    def gradients(*shape):
+        x, statistic = backend.put(normal(dtype, *shape)), backend.put(normal(dtype, *shape[:2], 1))
+        return norm_gradients(x, x, statistic, statistic, [2], np.dtype(dtype).name)
+
+    return [*gradients(2, 70, 36), *gradients(2, 70, 35)]
+
+
 def inner_products(backend, dtype):
     def given(*shape):
         return backend.put(normal(dtype, *shape))
@@ -106,6 +128,7 @@ def inner_products(backend, dtype):
     return [
         gradvar.gram([tied, given(3, 7)]),
         gradvar.dot(tied, given(99, 70)),
+        gradvar.dot(per_sample.dense(given(2, 70, 5), given(2, 70, 9)), given(9, 5)),
         gradvar.clipped_sum(tied[[2, 0]], 1),
         gradvar.sketch([tied, given(3, 7)], 37),
         gradvar.sketch([per_sample.dense(given(1, 19, 70), given(1, 19, 99)), given(1, 9000)], 37),
@@ -143,10 +166,18 @@ def targets(backend, dtype):
 
 CASES = [(arrays, dtype) for dtype in FLOATS] + [
     (calls, dtype)
-    for calls in (large_arrays, layers, inner_products, parities, transforms, targets)
+    for calls in (
+        large_arrays,
+        layers,
+        normalizations,
+        inner_products,
+        parities,
+        transforms,
+        targets,
+    )
     for dtype in FLOATS[:2]
 ]
-CASES += [(deep_layers, dtype) for dtype in FLOATS[:3]]
+CASES += [(deep_layers, dtype) for dtype in FLOATS[:3]] + [(norms_of_long_rows, np.float16)]
 
 
 def check(backend, calls, dtype):
@@ -161,7 +192,8 @@ def test_the_gpu_agrees_with_the_cpu(backend, calls, dtype):
 
 
 @only(["emulator"])
-def test_no_kernel_is_left_out(backend, emulator):
+def test_no_kernel_is_left_out(backend, emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "multiprocessors", 132)  # an H100's, whose plans these then are
     emulator.launched.clear()
     for case in CASES:
         check(backend, *case)

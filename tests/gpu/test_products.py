@@ -85,6 +85,70 @@ def test_runs_in_each_direction(backend, emulator, dtype, left, right):
         check(backend, dense(backend, x, delta), reference.dense(wide(x), wide(delta)))
 
 
+@contextlib.contextmanager
+def executing(backend, emulator, instruction, is_expected=True):
+    """Both by the plain product and by the fused ones."""
+    before = emulator.executed(instruction) if backend.name == "emulator" else None
+    yield
+    if before:
+        after = emulator.executed(instruction)
+        assert [a > b for a, b in zip(after, before, strict=True)] == [is_expected] * 2
+
+
+def as_block(values, layout):
+    """Aligned, in an array whose other entries are NaN."""
+    values = values if layout == "dense" else values.mT
+    larger = np.full((len(values), *(size + 16 for size in values.shape[1:])), np.nan, values.dtype)
+    larger[:, 8:-8, 8:-8] = values
+    return larger[:, 8:-8, 8:-8] if layout == "dense" else larger[:, 8:-8, 8:-8].mT
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "allows_tf32"),
+    [(dtype, layout, True) for dtype in OPERANDS for layout in ("dense", "last two swapped")]
+    + [(np.float32, "dense", False), (np.float64, "dense", False)],
+)
+@settings(max_examples=3)
+@given(*[st.sampled_from([56, 8, 136])] * 2, st.sampled_from([520, 64, 136]), seeds)
+def test_the_strided_loop(backend, emulator, dtype, layout, allows_tf32, rows, more, length, seed):
+    """The longest sums go round all the stages, and end within a slab."""
+    x = as_block(normal(dtype, 2, length, 48 + more, seed=seed), layout)
+    delta = as_block(normal(dtype, 2, length, rows, seed=seed + 1), layout)
+    built = per_sample.dense(backend.put(x), backend.put(delta))._scaled(-0.5, allows_tf32)
+    with executing(backend, emulator, "async_copies"):
+        check(backend, built, -0.5 * reference.dense(wide(x), wide(delta)))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("shape", [(50,), (5, 24)])
+def test_a_sum_takes_adjacent_samples_as_one(backend, dtype, shape):
+    """The emulator's small buffer leaves no room to sum this parameter in parts."""
+    x, delta = normal(dtype, *shape, 128), normal(dtype, *shape, 136)
+    expected = reference.dense(wide(x), wide(delta)).sum(axis=0)
+    found = per_sample.dense(backend.put(x), backend.put(delta)).sum()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", [*OPERANDS, np.float64])
+@pytest.mark.parametrize("layout", ["dense", "last two swapped"])
+def test_rows_of_odd_length_take_wide_loads(backend, emulator, dtype, layout):
+    """As those of GPT-2's 50257 logits do. Each starts at another offset within 16 bytes."""
+    length, rows = (37, 281) if layout == "dense" else (281, 37)
+    x, delta = normal(dtype, 2, length, 72), normal(dtype, 2, length, rows)
+    x, delta = laid_out(x, layout), laid_out(delta, layout)
+    with executing(backend, emulator, "funnel_shifts", is_expected=x.itemsize == 2):
+        check(backend, dense(backend, x, delta), reference.dense(wide(x), wide(delta)))
+
+
+@pytest.mark.parametrize("layout", ["dense", "last two swapped"])
+def test_unaligned_rows_that_are_converted(backend, layout):
+    x = laid_out(normal(np.float16, 1, 259, 263), layout)
+    delta = laid_out(normal(np.float64, 1, 259, 257), layout)
+    for other in (delta, delta.astype(np.float32, order="K")):
+        found = per_sample.dense(backend.put(x), backend.put(other)).materialize()
+        np.testing.assert_allclose(found, wide(other).mT @ wide(x), rtol=0, atol=2e-4)
+
+
 @settings(max_examples=10)
 @given(st.sampled_from(OPERANDS), st.integers(1, 2), st.integers(1, 2), layouts, layouts)
 def test_convolutions(backend, emulator, dtype, groups, stride, first, second):
@@ -149,7 +213,7 @@ def test_a_tied_table_whose_tokens_repeat(backend, emulator, dtype, tables):
         )
         expected += reference.embedding(tokens, wide(rows), 150, skipped)
     check(backend, tied, expected)
-    with launching(backend, emulator, but="scatter" if tables < 3 else None):
+    with launching(backend, emulator, but="scatter"):
         assert gradvar.snr(tied) == pytest.approx(gradvar.snr(expected), rel=1e-5)
 
 
@@ -171,12 +235,56 @@ def test_a_symmetric_product_of_several_tiles(backend, dtype):
     np.testing.assert_allclose(gradvar.gram(backend.put(x)), wide(x) @ wide(x).T, 0, 3e-4)
 
 
-@pytest.mark.parametrize("uses", [1, 2])
-def test_only_the_sample_that_cancels_needs_float64(backend, uses):
-    x, delta = normal(np.float32, 3, 2, 400), normal(np.float32, 3, 2, 410)
-    x[1, 1], delta[1, 1] = x[1, 0], -1.0001 * delta[1, 0]
-    one = per_sample.dense(backend.put(x), backend.put(delta))
-    check_norms(one + one if uses == 2 else one, uses * reference.dense(wide(x), wide(delta)))
+@pytest.mark.parametrize(("uses", "tables"), [(1, 0), (2, 0), (2, 3), (7, 0), (0, 2)])
+def test_only_the_sample_that_cancels_needs_float64(backend, emulator, uses, tables):
+    """With seven uses the terms no longer fit one launch's parameters."""
+    side, terms, expected = 1000, [], 0
+    for use in range(uses):
+        x, delta = (normal(np.float16, 3, 2, side + more, seed=use) for more in (0, 10))
+        x[1, 1], delta[1, 1] = x[1, 0], -1.001 * delta[1, 0]
+        terms.append(per_sample.dense(backend.put(x), backend.put(delta)))
+        expected += reference.dense(wide(x), wide(delta))
+    for table in range(tables):
+        tokens, rows = np.full((3, 2), 70 * table), normal(np.float16, 3, 2, side, seed=table)
+        rows[1, 1] = -1.001 * rows[1, 0]
+        terms.append(per_sample.embedding(backend.put(tokens), backend.put(rows), side + 10))
+        expected += reference.embedding(tokens, wide(rows), side + 10, None)
+    with launching(backend, emulator, "per_sample_redo_f64", but="reduce_norms"):
+        check_norms(sum(terms[1:], terms[0]), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_inner_products_of_long_samples(backend, emulator, dtype, is_ragged):
+    """Warps add up the pairs of positions, and the positions' products with a direction."""
+    ids = np.repeat([0, 1, 3], [70, 195, 2] if is_ragged else 89)
+    x, delta = normal(dtype, 267, 30), normal(dtype, 267, 32)
+    rows = np.stack([wide(delta[ids == n]).T @ wide(x[ids == n]) for n in range(4)]).reshape(4, -1)
+    if is_ragged:
+        owners = {"sample_ids": backend.put(ids), "num_samples": 4}
+        built = per_sample.dense(backend.put(x), backend.put(delta), **owners)
+    else:
+        rows = rows[[0, 1, 3]]
+        built = per_sample.dense(*(backend.put(a.reshape(3, 89, -1)) for a in (x, delta)))
+    exact, direction = rows @ rows.T, rows[1].reshape(32, 30).astype(dtype)
+    with launching(backend, emulator, "inner_sum_runs", "reduce_weighted_rows"):
+        found = gradvar.dot(built, backend.put(direction))
+    np.testing.assert_allclose(found, exact[1], rtol=0, atol=1e-6 * exact.max())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_the_gram_matrix_of_long_samples(backend, emulator, dtype, is_ragged):
+    ids = np.repeat([0, 1, 2], [40, 3, 17] if is_ragged else 20)
+    x, delta = normal(dtype, 60, 200), normal(dtype, 60, 210)
+    rows = np.stack([wide(delta[ids == n]).T @ wide(x[ids == n]) for n in range(3)]).reshape(3, -1)
+    owners = {"sample_ids": backend.put(ids), "num_samples": 3} if is_ragged else {}
+    x, delta = (a if is_ragged else a.reshape(3, 20, -1) for a in (x, delta))
+    built = per_sample.dense(backend.put(x), backend.put(delta), **owners)._scaled(3)
+    with launching(backend, emulator, "inner_sum_runs"):
+        found = gradvar.gram(built)
+    exact = 9 * rows @ rows.T
+    np.testing.assert_allclose(found, exact, rtol=0, atol=1e-6 * exact.max())
 
 
 @pytest.mark.parametrize("count", [2048, 2049, 35000])

@@ -1,14 +1,13 @@
-"""The CUDA sources compile for real cards, and keep their hot loops in registers."""
+"""The CUDA sources compile for real cards, and keep their hot loops short and in registers."""
 
 import multiprocessing
 import re
-import shutil
 import subprocess
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import PackageNotFoundError, files
 
 import pytest
 
+from bench import loops, machine_code
 from gradvar._backend.runtimes import KERNEL_DIRECTORY, NVRTC_OPTIONS, translation_unit
 
 pytestmark = pytest.mark.slow
@@ -21,9 +20,9 @@ SOURCES = sorted(
 
 def tool(name):
     try:
-        return next(str(f.locate()) for f in files(f"nvidia-cuda-{name}") if f.name == name)
-    except PackageNotFoundError:
-        return shutil.which(name) or pytest.skip(f"{name} is not installed")
+        return machine_code.tool(name)
+    except FileNotFoundError as error:
+        pytest.skip(str(error))
 
 
 def output_of(*command):
@@ -50,6 +49,18 @@ def assert_no_local_memory(binary):
     assert {name: size for name, size in stacks.items() if size != "0"} == {}
 
 
+def assert_tight_main_loops(binary, kernels):
+    """Tensor cores have one for each of three dtypes and two directions."""
+    for kernel in kernels:
+        found = machine_code.strided_loops(binary, kernel)
+        assert len(found) == (6 if kernel.endswith("tensor") else 1), kernel
+        for label, loop in found.items():
+            assert machine_code.count(loop, "BRA") == 1, (kernel, label)
+            if not label.startswith("HMMA.1688.F32.TF32"):
+                goal = loops.GOALS[machine_code.work_of(loop)]
+                assert machine_code.instructions_per_work(loop) <= goal, (kernel, label)
+
+
 @pytest.fixture(scope="module")
 def other_process():
     """After one program with --Ofast-compile, NVRTC optimises the rest of its process less."""
@@ -66,14 +77,16 @@ def test_nvrtc_compiles_for_the_oldest_card(source, other_process):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_nvrtc_spills_nothing_on_hopper(source, tmp_path):
+def test_nvrtc_makes_tight_code_for_hopper(source, tmp_path):
     (tmp_path / "kernels.cubin").write_bytes(nvrtc_cubin(source, 90))
     assert_no_local_memory(tmp_path / "kernels.cubin")
+    assert_tight_main_loops(tmp_path / "kernels.cubin", loops.KERNELS.get(source, ()))
 
 
-def test_nvcc_spills_nothing_on_hopper():
+def test_nvcc_makes_tight_code_for_hopper():
     library = KERNEL_DIRECTORY.parent / "lib/libgradvar.so"
     listed = subprocess.run([tool("cuobjdump"), "--list-elf", library], capture_output=True)
     if b"sm_90" not in listed.stdout:
         pytest.skip("the library was not built by nvcc for sm_90")
     assert_no_local_memory(library)
+    assert_tight_main_loops(library, loops.KERNELS["ops/per_sample/cuda.cuh"][:2])

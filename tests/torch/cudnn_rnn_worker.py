@@ -13,9 +13,11 @@ FUNCTIONS = [torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru]
 MODES = ["RNN_RELU", "RNN_TANH", "LSTM", "GRU"]
 # Autograd is switched off inside a kernel, but not on another thread.
 elsewhere = ThreadPoolExecutor(1)
+shapes_in_use = []
 
 
 def unfused(x, weights, stride, h, c, mode, _, __, layers, batch_first, ___, ____, both, sizes):
+    weights = [each.view(shape) for each, shape in zip(weights, shapes_in_use, strict=True)]
     settings = (h, c) if mode == 2 else h, weights, stride >= 4, layers, 0.0, True, both
     if sizes:
         return FUNCTIONS[mode](x, torch.tensor(sizes), *settings)
@@ -43,6 +45,11 @@ library.impl("_cudnn_rnn", forward, "CPU")
 library.impl("_cudnn_rnn_backward", backward, "CPU")
 
 
+def as_under_autocast(weight):
+    """There the node gets a copy, as one column."""
+    return weight.new_empty(weight.numel(), 1).copy_(weight.view(-1, 1))
+
+
 def run(self, x, lengths):
     cell, count, sizes = self.cell, len(x), []
     directions, x = cell.num_layers * (1 + cell.bidirectional), self.a(x)
@@ -53,7 +60,7 @@ def run(self, x, lengths):
         x = x.transpose(0, 1)
     h = self.first[: cell.proj_size or None].expand(directions, count, -1)
     c = self.first.sin().expand(directions, count, -1) if cell.mode == "LSTM" else None
-    weights = list(cell.parameters())
+    weights = [*map(as_under_autocast, cell.parameters())] if self.is_cast else [*cell.parameters()]
     shapes = cell.hidden_size, cell.proj_size, cell.num_layers, cell.batch_first
     rest = cell.dropout, True, cell.bidirectional, sizes, None
     steps, h, c = torch._cudnn_rnn(
@@ -67,9 +74,11 @@ def run(self, x, lengths):
     return steps.sum((1, 2)) + h.sum((0, 2)) + (c.square().sum((0, 2)) if c.numel() else 0)
 
 
-def check(cell, slow=()):
+def check(cell, slow=(), is_cast=False):
     model = Model(run, a=nn.Linear(2, 3), cell=cell, first=nn.Parameter(torch.randn(4)))
     batches = [(torch.randn(5, 6, 2), None), (torch.randn(4, 5, 2), torch.tensor([5, 3, 3, 1]))]
+    shapes_in_use[:] = (each.shape for each in cell.parameters())
+    model.is_cast = is_cast
     check_calls(model, batches, slow=slow)
 
 
@@ -81,5 +90,7 @@ check(nn.GRU(3, 4, 2, bidirectional=True, batch_first=True))
 check(nn.LSTM(3, 4, 2, bidirectional=True))
 check(nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True, batch_first=True))
 check(nn.LSTM(3, 4, proj_size=2, bias=False))
+check(nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True), is_cast=True)
+check(nn.GRU(3, 4, bias=False), is_cast=True)
 dropping = nn.GRU(3, 4, 2, dropout=0.5)
 check(dropping, slow=[f"cell.{name}" for name, _ in dropping.named_parameters()])

@@ -12,7 +12,7 @@ from torch import nn
 
 import gradvar
 import ranks
-from gradvar.torch import _ranks
+from gradvar.torch import _collectives, _ranks
 from torch_checks import Model, assert_sketches, looped, mlp, squared_error
 
 rank = ranks.fork(2)
@@ -70,6 +70,31 @@ for sizes in ([0, 3], [2, 3]):
         assert report.sketches.shape == (sizes[rank], 4)
         gradients = {"weight": report.squared_norms.sqrt()[:, None, None]}
         torch.testing.assert_close(report.sketches, gradvar.sketch(gradients, 4))
+
+
+def reductions(variance, bucket_bytes):
+    """Of a step of many parameters, whose dtypes take turns."""
+    torch.manual_seed(0)
+    layers = [nn.Linear(3, 3, dtype=[torch.float32, torch.float64][i % 2]) for i in range(12)]
+    net = Model(lambda s, x: sum(f(x.to(f.bias.dtype)) for f in s.all), all=nn.ModuleList(layers))
+    x = torch.randn(5, 3)
+    with (
+        gradvar.torch.Monitor(net, variance=variance, distributed=dist.group.WORLD) as monitor,
+        mock.patch.object(_collectives, "BUCKET_BYTES", bucket_bytes),
+    ):
+        squared_error(net(x[2:] if rank else x[:2])).mean().backward()
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as counted:
+            report = monitor.step()
+    for name, gradients in looped(net, x).items():
+        found = report.parameters[name]
+        assert found.snr.noise == pytest.approx(gradients.var(dim=0).sum().item(), rel=1e-4)
+        if variance:
+            torch.testing.assert_close(found.mean, gradients.mean(dim=0), rtol=0, atol=1e-5)
+    return counted.call_count
+
+
+for variance in (False, True):
+    assert reductions(variance, _collectives.BUCKET_BYTES) <= 6 < reductions(variance, 100)
 
 
 def trained(is_monitored, **options):

@@ -1,6 +1,7 @@
 """What the monitor does otherwise on a GPU, with the emulator behind PyTorch's CPU tensors."""
 
 import copy
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import gradvar
 from bench.as_gpu import tensors_on
+from gradvar.torch._capture import streams
 from gradvar.torch._collectives import device_for
 from torch_checks import (
     MODES,
@@ -110,12 +112,48 @@ def test_an_older_card_gets_no_bfloat16_fragments(emulator, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["bfloat16", "bfloat16, fused", "bfloat16, fused, variances"])
+@pytest.mark.parametrize("case", ["bfloat16", "bfloat16, fused", "bfloat16, variances"])
 def test_the_launches_of_gpt2_small(case):
     launches = pytest.importorskip("bench.launches")
     found = launches.counts(launches.gpt2(), torch.randint(50257, (8, 1024)), case)
-    assert 148 <= (found["passes"] + found["step()"]).total() <= 300
+    assert 148 <= launches.added_in_all(found) <= 200
     assert (found["step()"] + found["step(), PyTorch"]).total() <= 10
+
+
+class Stream:
+    """It knows how many launches of each stream are sure to be done before its next."""
+
+    def __init__(self):
+        self.done = Counter()
+
+    def wait_stream(self, other):
+        self.done |= other.done
+
+
+def test_hooks_on_two_streams_wait_for_each_other(emulator, monkeypatch):
+    main, side, launched, early = Stream(), Stream(), Counter(), []
+
+    def current():
+        node = torch._C._current_autograd_node()
+        return side if node and "AccumulateGrad" in node.name() else main
+
+    def launch(*arguments, real=emulator.launch):
+        early.append(current().done != launched)
+        launched[current()] += 1
+        current().done[current()] += 1
+        real(*arguments)
+
+    model, tokens = Tied(), torch.randint(60, (4, 70))
+    # The layers' stream may reuse the memory of factors as soon as it goes on.
+    check = lambda _: early.append(main.done != launched)  # noqa: E731
+    model.table.register_forward_hook(lambda *call: call[2].register_hook(check) and None)
+    monkeypatch.setattr(streams, "stream_getter", lambda device: current)
+    monkeypatch.setattr(emulator, "launch", launch)
+    with tensors_on(emulator), gradvar.torch.Monitor(model) as monitor:
+        for _ in range(2):
+            train_step(model, monitor, tokens)
+    assert min(launched[main], launched[side]) > 0
+    assert not any(early)
 
 
 @pytest.mark.parametrize(

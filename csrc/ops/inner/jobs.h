@@ -141,15 +141,20 @@ GRADVAR_INLINE void apply(const LookupPairs& job, i64 item) {
 struct Owners {
   const i64* samples;
   i64 count;
+  double mean_run = 1;  // of one owner
 };
 
 GRADVAR_INLINE i64 owner_at(const Owners& owners, i64 i) {
   return owners.samples ? owners.samples[i] : i;
 }
 
+GRADVAR_INLINE bool starts_run(const Owners& owners, i64 i) {
+  return i == 0 || owner_at(owners, i - 1) != owner_at(owners, i);
+}
+
 // Where the run of one owner ends, if it starts at `first`; otherwise `first`.
 GRADVAR_INLINE i64 end_of_run(const Owners& owners, i64 first) {
-  if (first > 0 && owner_at(owners, first - 1) == owner_at(owners, first)) return first;
+  if (!starts_run(owners, first)) return first;
   i64 end = first + 1;
   while (end < owners.count && owner_at(owners, end) == owner_at(owners, first)) ++end;
   return end;
@@ -179,6 +184,16 @@ GRADVAR_INLINE void apply(const AddBlocks& job, i64 item) {
   job.total[owner_at(job.rows, row) * job.stride + owner_at(job.columns, column)] +=
       job.factor * sum;
 }
+
+// On a GPU, blocks that are too large for a thread are summed by warps, in two steps. The first
+// puts the sum of each row of a block in that row's first entry of `first`, with the factor, and
+// the second adds those up.
+constexpr int kRunThreads = 128;
+
+struct SumRuns {
+  AddBlocks blocks;
+  bool is_along_rows;
+};
 
 // A square matrix gains its transpose. An item is an entry.
 struct AddMirror : InnerJob {

@@ -32,7 +32,7 @@ Positions<T>::Positions(Call& call, const Term& term, Span span) {
     for_each_row(call, job, span.count, factor.features.length, GRADVAR_DISPATCH(gather_rows<T>));
     return rows;
   };
-  owners = {labels.samples, span.count};
+  owners = {labels.samples, span.count, term.mean_depth()};
   table_rows = labels.rows;
   left_data = is_lookup ? nullptr : gathered(term.left);
   right_data = gathered(term.right);
@@ -42,7 +42,21 @@ Positions<T>::Positions(Call& call, const Term& term, Span span) {
 
 template <class T>
 void add_blocks(Call& call, const AddBlocks& job) {
-  for_each_row(call, job, job.rows.count, job.columns.count, GRADVAR_DISPATCH(add_block_rows<T>));
+  constexpr double kLargestSerialBlock = 64;
+  const i64 rows = job.rows.count, columns = job.columns.count;
+  if (!call.on_gpu() || job.rows.mean_run * job.columns.mean_run <= kLargestSerialBlock) {
+    return for_each_row(call, job, rows, columns, GRADVAR_DISPATCH(add_block_rows<T>));
+  }
+  const auto launch = [&](const SumRuns& step, i64 lines, i64 length) {
+    call.launch({InnerJob::kSource, "inner_sum_runs", kRunThreads, 0},
+                grid_for(call, ceil_div(lines * round_up(length, 32), kRunThreads)), step);
+  };
+  AddBlocks rest = job;
+  if (columns > 1) {
+    launch({job, true}, rows, columns);
+    rest.second = {}, rest.factor = 1;
+  }
+  launch({rest, false}, columns, rows);
 }
 
 template struct Positions<float>;

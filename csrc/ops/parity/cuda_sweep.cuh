@@ -3,11 +3,10 @@
 // A point's index is, from the low bits up: thread, register, tile. A pre-activation is
 // low[thread] + high[register], so a unit costs a thread one global load, a few shared broadcasts,
 // and six instructions per point: subtract, compare, three predicated accumulations, and a minimum
-// that watches for a unit in doubt. The block then redoes the points in doubt, one at a time.
+// that watches for a unit in doubt. Points in doubt go to cuda_sweep_redo.cuh.
 #pragma once
 
-#include "cuda/device.cuh"
-#include "ops/parity/exact.h"
+#include "ops/parity/cuda_sweep_redo.cuh"
 
 namespace gradvar::parity {
 
@@ -17,9 +16,11 @@ GRADVAR_DEVICE void fill_tables(const SweepParameters& job) {
   const int d = net.widths[0], units = net.widths[1], unit = blockIdx.x, thread = threadIdx.x;
   const T* weights = static_cast<const T*>(net.weights[0]) + static_cast<i64>(unit) * d;
   if (thread == 0) {
-    const Doubt doubt = doubt_of<double, T>(first_layer_unit<T>(net, unit));
+    const Unit<T> own = first_layer_unit<T>(net, unit);
+    const Doubt doubt = doubt_of<double, T>(own);
     job.doubts[unit] = doubt.lowering;
     job.doubts[units + unit] = doubt.window;
+    job.doubts[2 * units + unit] = fill_cuts(job, own, unit, doubt.reach);
   }
   __syncthreads();  // the lowering is written
   static_cast<T*>(job.low)[grid_thread()] = static_cast<T>(
@@ -68,22 +69,6 @@ GRADVAR_DEVICE float nearest_inactive(float nearest, float y) {
 
 GRADVAR_DEVICE double nearest_inactive(double nearest, double y) {
   return bit_cast<double>(lesser(bit_cast<u64>(nearest), bit_cast<u64>(y)));
-}
-
-// One point's summands, from the whole block. Thread 0 gets them.
-template <class T>
-GRADVAR_DEVICE Sums redo(const SweepParameters& job, SweepShared<T>& shared, u64 index) {
-  const Network& net = job.network;
-  const PointValues part =
-      hidden_part<T>(net, bits_of(index), __popcll(index), threadIdx.x, kThreads);
-  double output = *static_cast<const T*>(net.biases[1]) + block_sum(part.output, shared.scratch);
-  const double norm = 1 + block_sum(part.norm, shared.scratch);
-  if (!settle_output(net, output, output_error<double>(net, net.widths[1] + 16))) {
-    output = evaluate_exactly<T>(
-        net, bits_of(index), output, job.limbs + blockIdx.x * exact_limbs<T>(net), threadIdx.x,
-        kThreads, [](int, i64, bool) {}, [] { __syncthreads(); });
-  }
-  return {index ? slope_squared(net.loss, output) * norm : 0, norm};
 }
 
 template <class T, bool NeedsOutput>
@@ -157,14 +142,9 @@ GRADVAR_DEVICE void sweep(const SweepParameters& job) {
       sums.norm += norm[k];
       if (corner + offset != 0) sums.signal += slope_squared(net.loss, p) * norm[k];
     }
-    shared.doubted[thread] = doubted;  // the last tile's were read before its rows' barriers
-    if (!__syncthreads_or(doubted)) continue;
-    for (int owner = 0; owner < kThreads; ++owner) {
-      for (unsigned marks = shared.doubted[owner]; marks; marks &= marks - 1) {
-        const Sums point =
-            redo(job, shared, corner + __popc(~marks & (marks - 1)) * kThreads + owner);
-        if (thread == 0) sums = {sums.signal + point.signal, sums.norm + point.norm};
-      }
+#pragma unroll 1
+    for (int k = 0; k < kPoints; k += kRedone) {
+      redo<T, NeedsOutput>(job, corner + k * kThreads, (doubted >> k) % (1 << kRedone), sums);
     }
   }
 

@@ -57,6 +57,10 @@ GRADVAR_INLINE void add_product(Long sum, double weight, int from, int length, L
   }
 }
 
+GRADVAR_INLINE void add_number(Long sum, double number, int from) {
+  add_product(sum, number, from, 1, [](int) -> Limb { return 1; });
+}
+
 GRADVAR_INLINE int sign_of(Long number) {
   if (number.limbs[number.count - 1] >> 31) return -1;
   for (int k = 0; k < number.count; ++k) {
@@ -77,51 +81,92 @@ GRADVAR_INLINE double on_side(const Network& net, double output, int side) {
   return side ? side * greater(side * output, 1.0) : greater(lesser(output, kInside), -kInside);
 }
 
-// Calls report(layer, unit, is_active) for the hidden units, and gives `output` back, moved by no
-// more than its error to the true side of 1 and of -1. Only the worker with `first` = 0 gets that.
+// Starts a unit's pre-activation at its bias.
+template <class T>
+GRADVAR_INLINE Long start_unit(const Network& net, int layer, i64 unit, Limb* limbs) {
+  const Long z{limbs, limbs_of(net.ranges[layer])};
+  for (int k = 0; k < z.count; ++k) limbs[k] = 0;
+  add_number(z, static_cast<const T*>(net.biases[layer])[unit], net.ranges[layer].lowest);
+  return z;
+}
+
+template <class T, class Bit>
+GRADVAR_INLINE void add_coordinates(Long z, const Network& net, i64 unit, Bit bit) {
+  const Unit<T> own = first_layer_unit<T>(net, unit);
+  for (int i = 0; i < own.d; ++i) add_number(z, summand_of(own, i, bit), net.ranges[0].lowest);
+}
+
+// Past the first layer: adds what one pre-activation of the layer before gives.
+template <class T>
+GRADVAR_INLINE void add_input(Long z, const Network& net, int layer, i64 unit, i64 i,
+                              const Limb* input) {
+  const int length = limbs_of(net.ranges[layer - 1]);
+  if (input[length - 1] >> 31) return;  // negative
+  add_product(z, static_cast<const T*>(net.weights[layer])[unit * net.widths[layer] + i],
+              net.ranges[layer].lowest - net.ranges[layer - 1].lowest, length,
+              [&](int k) { return input[k]; });
+}
+
+// `output`, moved by no more than its error to the side of 1 and of -1 on which `exact` lies. That
+// is used up.
+GRADVAR_INLINE double on_side_of(const Network& net, double output, Long exact) {
+  const int sign = sign_of(exact);
+  add_number(exact, -sign, net.ranges[net.layers - 1].lowest);
+  return on_side(net, output, sign * sign_of(exact) >= 0 ? sign : 0);
+}
+
+// Calls report(layer, unit, is_active) for the hidden units, and gives `output` back on its true
+// side. Only the worker with `first` = 0 gets that.
 //
 // A worker takes units first, first + step, ..., and wait() holds it until all have got there.
 template <class T, class Bit, class Report, class Wait>
 GRADVAR_INLINE double evaluate_exactly(const Network& net, Bit bit, double output, Limb* scratch,
                                        int first, int step, Report report, Wait wait) {
   const i64 second = buffer_limbs<T>(net, 0);
-  const auto one = [](int) -> Limb { return 1; };
   for (int layer = 0; layer < net.layers; ++layer) {
     wait();
-    const int depth = net.widths[layer], lowest = net.ranges[layer].lowest;
     const int count = limbs_of(net.ranges[layer]);
-    const int length = layer ? limbs_of(net.ranges[layer - 1]) : 1;
-    const int from = lowest - (layer ? net.ranges[layer - 1].lowest : 0);
+    const int length = layer ? limbs_of(net.ranges[layer - 1]) : 0;
     const Limb* inputs = scratch + (layer + 1) % 2 * second;
     for (i64 unit = first; unit < net.widths[layer + 1]; unit += step) {
-      const Long z{scratch + layer % 2 * second + unit * count, count};
-      for (int k = 0; k < count; ++k) z.limbs[k] = 0;
-      add_product(z, static_cast<const T*>(net.biases[layer])[unit], lowest, 1, one);
-      const T* weights = static_cast<const T*>(net.weights[layer]) + unit * depth;
-      for (i64 i = 0; i < depth; ++i) {
-        if (layer && inputs[(i + 1) * length - 1] >> 31) continue;  // negative
-        const double weight =
-            layer ? weights[i] : input_value(net.encoding, bit(int(i))) * weights[i];
-        add_product(z, weight, from, length,
-                    [&](int k) { return layer ? inputs[i * length + k] : 1; });
+      const Long z = start_unit<T>(net, layer, unit, scratch + layer % 2 * second + unit * count);
+      if (layer == 0) add_coordinates<T>(z, net, unit, bit);
+      for (i64 i = 0; layer && i < net.widths[layer]; ++i) {
+        add_input<T>(z, net, layer, unit, i, inputs + i * length);
       }
       if (layer + 1 < net.layers) {
         report(layer, unit, sign_of(z) > 0);
       } else {
-        const int sign = sign_of(z);
-        add_product(z, -sign, lowest, 1, one);
-        output = on_side(net, output, sign * sign_of(z) >= 0 ? sign : 0);
+        output = on_side_of(net, output, z);
       }
     }
   }
   return output;
 }
 
-// The output of one hidden ReLU layer, by one worker, from a value that was computed in float64.
+// One hidden layer needs only one unit at a time, and the output.
+template <class T>
+GRADVAR_INLINE i64 shallow_limbs() {
+  return most_limbs<T>(0) + most_limbs<T>(1);
+}
+
+// What its units first, first + step, ... add to the output. The part of unit 0 has the bias.
+template <class T, class Bit>
+GRADVAR_INLINE Long exact_part(const Network& net, Bit bit, Limb* scratch, int first, int step) {
+  const Long output = start_unit<T>(net, 1, 0, scratch + most_limbs<T>(0));
+  for (int k = 0; first > 0 && k < output.count; ++k) output.limbs[k] = 0;
+  for (i64 unit = first; unit < net.widths[1]; unit += step) {
+    add_coordinates<T>(start_unit<T>(net, 0, unit, scratch), net, unit, bit);
+    add_input<T>(output, net, 1, 0, unit, scratch);
+  }
+  return output;
+}
+
+// Its output, by one worker, from a value that was computed in float64.
 template <class T, class Bit>
 GRADVAR_INLINE double settled_output(const Network& net, Bit bit, double output, Limb* scratch) {
   if (settle_output(net, output, output_error<double>(net, net.widths[1] + 4))) return output;
-  return evaluate_exactly<T>(net, bit, output, scratch, 0, 1, [](int, i64, bool) {}, [] {});
+  return on_side_of(net, output, exact_part<T>(net, bit, scratch, 0, 1));
 }
 
 }  // namespace gradvar::parity

@@ -27,15 +27,15 @@ template <class T>
 void plan_relu(Call& call, const Network& net, Subcube cube, const Output& output) {
   const i64 units = net.widths[1];
   const i64 tiles = ceil_div(1LL << cube.bits, kThreads << kRegisterBits<T>);
-  const i64 limbs = exact_limbs<T>(net);
-  const i64 blocks = std::min<i64>({tiles, call.multiprocessors() * kResidentBlocks,
-                                    ceil_div(kScratchBudget, limbs * sizeof(Limb))});
+  const i64 limbs = net.loss == Loss::kHinge ? kThreads * shallow_limbs<T>() : 0;
+  const i64 blocks = std::min<i64>(tiles, call.multiprocessors() * kResidentBlocks);
   const SweepParameters job{net,
                             cube,
                             call.reserve<T>((units + 1) * kThreads),
                             call.reserve<double>(units * net.widths[0]),
                             call.reserve<Sums>(blocks),
-                            call.reserve<double>(2 * units),
+                            call.reserve<double>(3 * units),
+                            call.reserve<double>(2 * units * (net.widths[0] + 1)),
                             call.reserve<Limb>(blocks * limbs)};
   if (!call.ready()) return;
   call.launch(kernel<T>("parity_tables", 0), units, job);

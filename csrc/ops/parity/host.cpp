@@ -13,7 +13,7 @@ namespace {
 
 template <class T>
 PointValues relu_at(const Network& net, u64 index) {
-  const PointValues part = hidden_part<T>(net, bits_of(index), __builtin_popcountll(index), 0, 1);
+  const PointValues part = hidden_part<T>(net, bits_of(index), __builtin_popcountll(index));
   return {part.output + *static_cast<const T*>(net.biases[1]), part.norm + 1};
 }
 
@@ -52,7 +52,7 @@ void run_relu(Call& call, const Network& net, Subcube cube, const Output& output
   const ClosedForm<T> closed_form(call, net, cube);
   std::optional<SideSweep<T>> sweep;
   if (hinge) sweep.emplace(call, net, cube);
-  Limb* limbs = call.reserve<Limb>(hinge ? exact_limbs<T>(net) : 0);
+  Limb* limbs = call.reserve<Limb>(hinge ? shallow_limbs<T>() : 0);
   if (!call.ready()) return;
 
   // A step of the closed form takes about as long as 1000 points of the sweep.

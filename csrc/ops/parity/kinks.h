@@ -92,20 +92,27 @@ GRADVAR_INLINE bool is_active_by_windows(const Unit<T>& unit, double reach, Bit 
   }
 }
 
-// The same. Adding and subtracting a large number cuts a summand at that number's last bit, so that
-// the parts have exact sums. Two cuts leave nothing of weights that span 80 bits or fewer.
+// A summand in parts that have exact sums. Adding and subtracting a large number cuts it at that
+// number's last bit. Two cuts leave no rest of weights that span 80 bits or fewer.
+struct Cut {
+  double high, low, rest;
+};
+
+GRADVAR_INLINE Cut cut_of(double summand, double reach) {
+  const double coarse = rounded(4 * reach), fine = rounded(coarse * 0x1p-30);
+  const double high = summand + coarse - coarse, low = summand - high + fine - fine;
+  return {high, low, GRADVAR_ABS(summand - high - low)};
+}
+
+// As is_active_by_windows.
 template <class T, class Bit>
 GRADVAR_INLINE bool is_active(const Unit<T>& unit, double reach, Bit bit) {
-  const double coarse = rounded(4 * reach), fine = rounded(coarse * 0x1p-30);
-  double highs = 0, lows = 0, rest = 0;
+  Cut sums{0, 0, 0};
   for (int i = -1; i < unit.d; ++i) {
-    const double summand = summand_of(unit, i, bit), high = summand + coarse - coarse;
-    const double low = summand - high + fine - fine;
-    highs += high;
-    lows += low;
-    rest += GRADVAR_ABS(summand - high - low);
+    const Cut cut = cut_of(summand_of(unit, i, bit), reach);
+    sums = {sums.high + cut.high, sums.low + cut.low, sums.rest + cut.rest};
   }
-  return rest == 0 ? highs + lows > 0 : is_active_by_windows(unit, reach, bit);
+  return sums.rest == 0 ? sums.high + sums.low > 0 : is_active_by_windows(unit, reach, bit);
 }
 
 struct Activity {
@@ -159,12 +166,12 @@ struct PointValues {
   double output, norm;
 };
 
-// What units first, first + step, ... add to the output and to |g|^2.
+// What the hidden units add to the output and to |g|^2.
 template <class T, class Bit>
-GRADVAR_INLINE PointValues hidden_part(const Network& net, Bit bit, int ones, int first, int step) {
+GRADVAR_INLINE PointValues hidden_part(const Network& net, Bit bit, int ones) {
   const double factor = input_factor(net.encoding, net.widths[0], ones);
   PointValues part{0, 0};
-  for (i64 unit = first; unit < net.widths[1]; unit += step) {
+  for (i64 unit = 0; unit < net.widths[1]; ++unit) {
     const Activity at = activity_at(first_layer_unit<T>(net, unit), bit);
     const double head = static_cast<const T*>(net.weights[1])[unit];
     if (at.is_active)

@@ -152,8 +152,9 @@ struct SweepParameters {
   void* low;        // [unit][thread]: what the thread's bits add to the pre-activation
   double* columns;  // [coordinate][unit]: the first layer, transposed for coalesced reads
   Sums* partial;    // [block]
-  double* doubts;   // [2][unit]: each Doubt's lowering and window
-  unsigned* limbs;  // [block][exact_limbs]
+  double* doubts;   // [3][unit]: each Doubt's lowering and window, and the rests of the unit's cuts
+  double* cuts;     // [the bias, then each coordinate][unit][high, low]
+  unsigned* limbs;  // [block][thread][shallow_limbs]
 };
 
 template <class T>
@@ -163,7 +164,6 @@ struct SweepShared {
   // 16-byte words per row keeps the stores free of bank conflicts.
   static constexpr int kRow = sizeof(T) == 4 ? 20 : 14;
   alignas(16) T rows[kThreads][kRow];
-  unsigned doubted[kThreads];  // a bit for each of a thread's points
   double scratch[kThreads / 32];
 };
 

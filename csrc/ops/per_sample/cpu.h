@@ -6,6 +6,7 @@
 #include "cpu/threads.h"
 #include "ops/per_sample/fused_jobs.h"
 #include "ops/per_sample/norm_jobs.h"
+#include "ops/per_sample/normalization_params.h"
 #include "ops/per_sample/token_jobs.h"
 #include "primitives/product/cpu.h"
 
@@ -72,6 +73,8 @@ GRADVAR_PER_ISA(template <class T>
                 void apply_scale(const per_sample::ApplyScale& job, i64 first, i64 end))
 GRADVAR_PER_ISA(template <class T> void weigh_tile(const per_sample::ScaledOuter& job, i64 tile,
                                                    i64 first, i64 end, T* squares))
+// An item is [sample][run of kRunWidth columns].
+GRADVAR_PER_ISA(void normalization_runs(const per_sample::Normalization& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void norms_of_runs(const per_sample::RunNorms& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void merge_table_rows(const per_sample::MergeRuns& job, i64 first, i64 end))
 GRADVAR_PER_ISA(void add_to_groups(const per_sample::GroupTokens& job, i64 first, i64 end))

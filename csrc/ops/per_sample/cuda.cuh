@@ -3,6 +3,7 @@
 #include "cuda/each.cuh"
 #include "ops/per_sample/choice_jobs.h"
 #include "ops/per_sample/cuda_fused.cuh"
+#include "ops/per_sample/cuda_normalization.cuh"
 #include "ops/per_sample/cuda_norms.cuh"
 #include "ops/per_sample/cuda_sort.cuh"
 
@@ -41,14 +42,17 @@ GRADVAR_FOR_EACH(per_sample_check_batch, CheckBatch)
 GRADVAR_FOR_EACH(per_sample_square_factor, SquareFactor)
 GRADVAR_FOR_EACH(per_sample_merge_rank_one, MergeRankOne)
 
+GRADVAR_KERNEL(per_sample_normalization, Normalization, kNormalizationThreads, 2, normalization<1>)
+GRADVAR_KERNEL(per_sample_normalization_runs, Normalization, kNormalizationThreads, 2,
+               normalization<kNormalizationRun>)
+
 GRADVAR_FOR_EACH(per_sample_take_rows, TakeRows)
 
-GRADVAR_KERNEL(per_sample_sort_chunks, SortChunks, kSortThreads, 1, sort_chunks)
+GRADVAR_KERNEL(per_sample_sort_pieces, SortChunks<PieceKeys>, kSortThreads, 1, sort_chunks)
+GRADVAR_KERNEL(per_sample_sort_tokens, SortChunks<TokenKeys>, kSortThreads, 1, sort_chunks)
 GRADVAR_FOR_EACH(per_sample_merge_keys, MergeKeys)
-GRADVAR_FOR_EACH(per_sample_key_pieces, KeyPieces)
 GRADVAR_FOR_EACH(per_sample_find_starts, FindStarts)
 
-GRADVAR_FOR_EACH(per_sample_make_keys, MakeKeys)
 GRADVAR_REDUCE_EACH(per_sample_run_norms, RunNorms)
 GRADVAR_FOR_EACH(per_sample_merge_runs, MergeRuns)
 GRADVAR_FOR_EACH(per_sample_group_tokens, GroupTokens)

@@ -6,14 +6,15 @@
 namespace gradvar::per_sample {
 
 // A block sorts a chunk in shared memory, with a bitonic network.
-GRADVAR_DEVICE void sort_chunks(const SortChunks& job) {
+template <class Keys>
+GRADVAR_DEVICE void sort_chunks(const SortChunks<Keys>& job) {
   auto& shared = GRADVAR_SHARED(SortShared);
   const i64 first = static_cast<i64>(blockIdx.x) * kSortChunk;
   const int count = static_cast<int>(lesser<i64>(kSortChunk, job.count - first));
   int size = 1;
   while (size < count) size *= 2;
   for (int i = threadIdx.x; i < size; i += kSortThreads) {
-    shared.keys[i] = i < count ? job.from[first + i] : kNoKey;
+    shared.keys[i] = i < count ? key_at(job.from, first + i) : kNoKey;
   }
   for (int block = 2; block <= size; block *= 2) {
     for (int distance = block / 2; distance > 0; distance /= 2) {

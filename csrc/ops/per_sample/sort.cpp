@@ -7,8 +7,10 @@
 
 namespace gradvar::per_sample {
 
-void sort_keys(Call& call, u64* keys, i64 count) {
+template <class Keys>
+void sort_keys(Call& call, const Keys& from, u64* keys, i64 count) {
   if (!call.on_gpu()) {
+    for (i64 i = 0; call.ready() && i < count; ++i) keys[i] = key_at(from, i);
     if (call.ready() && !std::is_sorted(keys, keys + count)) std::sort(keys, keys + count);
     return;
   }
@@ -16,18 +18,19 @@ void sort_keys(Call& call, u64* keys, i64 count) {
   int merges = 0;
   for (i64 run = kSortChunk; run < count; run *= kMergedRuns) ++merges;
   u64* const buffers[] = {keys, call.reserve<u64>(merges ? count : 0)};
-  call.launch({PerSampleJob::kSource, "per_sample_sort_chunks", kSortThreads, sizeof(SortShared)},
-              ceil_div(count, kSortChunk), SortChunks{keys, buffers[merges % 2], count});
+  call.launch({PerSampleJob::kSource, Keys::kKernel, kSortThreads, sizeof(SortShared)},
+              ceil_div(count, kSortChunk), SortChunks<Keys>{from, buffers[merges % 2], count});
   for (i64 run = kSortChunk; merges > 0; run *= kMergedRuns, --merges) {
     for_each(call, MergeKeys{{}, buffers[merges % 2], buffers[1 - merges % 2], count, run}, count);
   }
 }
 
+template void sort_keys(Call&, const TokenKeys&, u64*, i64);
+
 product::Pieces sorted_pieces(Call& call, const View& ids, i64 pieces, i64 samples) {
   u64* keys = call.reserve<u64>(pieces);
   i64* starts = call.reserve<i64>(samples + 1);
-  for_each(call, KeyPieces{{}, ids, samples, keys}, pieces);
-  sort_keys(call, keys, pieces);
+  sort_keys(call, PieceKeys{ids, samples}, keys, pieces);
   for_each(call, FindStarts{{}, keys, pieces, starts}, samples + 1);
   return {keys, starts, pieces, static_cast<double>(pieces) / greater(samples, 1LL)};
 }

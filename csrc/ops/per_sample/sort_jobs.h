@@ -29,9 +29,11 @@ GRADVAR_INLINE i64 first_from(const u64* keys, i64 count, i64 high) {
 // A GPU sorts chunks, and then merges kMergedRuns sorted runs at a time.
 constexpr int kSortChunk = 2048, kSortThreads = 256, kMergedRuns = 16;
 
+// `Keys` gives them, through key_at(keys, index).
+template <class Keys>
 struct SortChunks {
-  const u64* from;
-  u64* to;  // may be the same
+  Keys from;
+  u64* to;
   i64 count;
 };
 
@@ -61,18 +63,16 @@ GRADVAR_INLINE void apply(const MergeKeys& job, i64 item) {
   job.to[place] = key;
 }
 
-// An item is a slot of product::Pieces.
-struct KeyPieces : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_key_pieces";
+// Those of product::Pieces.
+struct PieceKeys {
+  static constexpr const char* kKernel = "per_sample_sort_pieces";
   View ids;
   i64 samples;
-  u64* keys;
 };
 
-GRADVAR_INLINE void apply(const KeyPieces& job, i64 piece) {
-  const i64 sample = index_at(job.ids, piece, 0);
-  job.keys[piece] =
-      (sample >= 0 && sample < job.samples ? u64(sample) << 32 : product::kStray) | piece;
+GRADVAR_INLINE u64 key_at(const PieceKeys& keys, i64 piece) {
+  const i64 sample = index_at(keys.ids, piece, 0);
+  return (sample >= 0 && sample < keys.samples ? u64(sample) << 32 : product::kStray) | piece;
 }
 
 // An item is a sample, or the end.

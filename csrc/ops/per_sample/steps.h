@@ -54,7 +54,8 @@ void fuse(Call& call, const Gradients& gradients, const Outputs& outputs);
 i64 unjoined_tiles(const Call& call, const Gradients& gradients, bool has_sum, bool has_moments);
 
 // No key but kNoKey may repeat.
-void sort_keys(Call& call, u64* keys, i64 count);
+template <class Keys>
+void sort_keys(Call& call, const Keys& from, u64* keys, i64 count);
 product::Pieces sorted_pieces(Call& call, const View& ids, i64 pieces, i64 samples);
 
 // Of a lookup over `samples`, in workspace that stays reserved.

@@ -14,20 +14,20 @@ struct Tokens {
   Scale scale;
 };
 
-struct MakeKeys : PerSampleJob {
-  static constexpr const char* kKernel = "per_sample_make_keys";
-  Tokens tokens;
+struct TokenKeys {
+  static constexpr const char* kKernel = "per_sample_sort_tokens";
+  product::Lookup lookup;
 };
 
-GRADVAR_INLINE void apply(const MakeKeys& job, i64 token) {
-  const product::Lookup& lookup = job.tokens.lookup;
+GRADVAR_INLINE u64 key_at(const TokenKeys& keys, i64 token) {
+  const product::Lookup& lookup = keys.lookup;
   const i64 length = lookup.indices.positions.length;
   const i64 index =
       index_at(lookup.indices, piece_at(lookup.pieces, token / length), token % length);
   // An index out of range goes to row 0, where run_sum turns it into NaN.
   const u64 row = in_range(lookup, index) ? index : 0;
   const bool is_skipped = index == lookup.skipped_row && in_range(lookup, index);
-  job.tokens.keys[token] = is_skipped ? kNoKey : row << 32 | token;
+  return is_skipped ? kNoKey : row << 32 | token;
 }
 
 GRADVAR_INLINE i64 row_of(u64 key) { return static_cast<i64>(key >> 32); }

@@ -45,8 +45,7 @@ Tokens sorted_tokens(Call& call, const Term& term, i64 samples, Scale scale) {
   const i64 pieces = is_ragged(term.pieces) ? term.pieces.ragged_count : samples;
   const i64 count = pieces * term.positions();
   const Tokens tokens{term.lookup(), count, call.reserve<u64>(count), scale};
-  for_each(call, MakeKeys{{}, tokens}, count);
-  sort_keys(call, tokens.keys, count);
+  sort_keys(call, TokenKeys{tokens.lookup}, tokens.keys, count);
   return tokens;
 }
 

@@ -65,6 +65,8 @@ template <class Slab, class In, int Size, bool Windowed>
 struct Share {
   static constexpr int kRuns = Slab::kDepth * Slab::kSide / Size / Slab::kThreads;
   UnalignedRun<In, Size> runs[kRuns];
+  unsigned shifts;  // a byte for each
+  static_assert(Size == 1 || kRuns <= 4);
 
   // body(run, its line, its start along that)
   template <class Body>
@@ -90,7 +92,8 @@ struct Share {
       for (int axis = 0; axis < 3 * Windowed; ++axis) {
         inside &= within(view, axis, own.at[axis][along] + lines.at[axis][line]);
       }
-      runs[j].load(view.data - view.origin + own.offset[along] + lines.offset[line], inside);
+      const char* address = view.data - view.origin + own.offset[along] + lines.offset[line];
+      shifts |= runs[j].load(address, inside) << j % 4 * 8;
     });
   }
 
@@ -98,25 +101,11 @@ struct Share {
                                         const typename Slab::Value* weights) const {
     const bool along_depth = reading.loadings[side].along_depth;
     for_runs(along_depth, [&](int j, int line, int along) {
-      Slab::store(slab, reading.along_depth, line, along, along_depth, runs[j].get(), weights);
+      Slab::store(slab, reading.along_depth, line, along, along_depth,
+                  runs[j].get(shifts >> j % 4 * 8), weights);
     });
   }
 };
-
-// body(an empty Share of the kind that suits the view)
-template <class Slab, class Body>
-GRADVAR_DEVICE void with_share(const View& view, bool in_runs, Body body) {
-  Slab::with_element(view.dtype, [&](auto type) {
-    using In = decltype(type);
-    if (in_runs) {
-      body(Share<Slab, In, Packet<typename Slab::Element>::kSize, false>{});
-    } else if (view.windowed) {
-      body(Share<Slab, In, 1, true>{});
-    } else {
-      body(Share<Slab, In, 1, false>{});
-    }
-  });
-}
 
 // An unaligned run is cut out of the two around it, so it needs a line that goes on past the slab.
 template <class Slab, class Shared>
@@ -131,6 +120,24 @@ GRADVAR_DEVICE bool suits_runs(const Shared& shared, const View& view, Loading l
   const i64 features = side ? tile.columns : tile.rows;
   return features % kRun == 0 &&
          (side ? tile.first_feature : tile.first_row) + features + kRun <= view.features.length;
+}
+
+// body(an empty Share of the kind that suits this factor's slab at `first`)
+template <class Slab, class Shared, class Body>
+GRADVAR_DEVICE void with_share(const Shared& shared, const Product& job, const Reading& reading,
+                               int side, int first, Body body) {
+  const View& view = side ? job.right : job.left;
+  const bool in_runs = suits_runs<Slab>(shared, view, reading.loadings[side], side, first);
+  Slab::with_element(view.dtype, [&](auto type) {
+    using In = decltype(type);
+    if (in_runs) {
+      body(Share<Slab, In, Packet<typename Slab::Element>::kSize, false>{});
+    } else if (view.windowed) {
+      body(Share<Slab, In, 1, true>{});
+    } else {
+      body(Share<Slab, In, 1, false>{});
+    }
+  });
 }
 
 // add(left slab, right slab, the summands in them, the weight of the first), for all of the
@@ -156,25 +163,28 @@ GRADVAR_DEVICE void general_loop(Shared& shared, const Product& job, const Readi
   __syncthreads();  // the depth is written
 
   // Any kind of Share, while it waits for the slab before it to be multiplied.
+  constexpr int kStagedWords =
+      Slab::kPrefetches ? sizeof(Share<Slab, typename Slab::Element, kRun, false>) / 4 : 1;
   struct {
-    unsigned
-        words[Slab::kPrefetches ? sizeof(Share<Slab, typename Slab::Element, kRun, false>) / 4 : 1];
-    bool in_runs;
+    unsigned words[kStagedWords];
   } staged[2] = {};
   auto& slabs = shared.general.slabs;
   const auto load = [&](int side, int first) {
-    const View& view = side ? job.right : job.left;
-    const Loading loading = reading.loadings[side];
-    const bool in_runs = suits_runs<Slab>(shared, view, loading, side, first);
-    with_share<Slab>(view, in_runs, [&](auto share) {
-      share.load(located, view, side, first, loading.along_depth);
+    with_share<Slab>(shared, job, reading, side, first, [&](auto share) {
+      share.load(located, side ? job.right : job.left, side, first,
+                 reading.loadings[side].along_depth);
       if constexpr (Slab::kPrefetches) {
-        static_assert(sizeof share <= sizeof staged[0].words);
-        GRADVAR_MEMCPY(staged[side].words, &share, sizeof share);
-        staged[side].in_runs = in_runs;
+        static_assert(sizeof share <= sizeof staged[0]);
+        GRADVAR_MEMCPY(&staged[side], &share, sizeof share);
       } else {
         share.store(slabs[side], reading, side, side ? nullptr : located.weights + first);
       }
+    });
+  };
+  const auto store_staged = [&](int side, int first) {
+    with_share<Slab>(shared, job, reading, side, first, [&](auto share) {
+      GRADVAR_MEMCPY(&share, &staged[side], sizeof share);
+      share.store(slabs[side], reading, side, nullptr);
     });
   };
   using Value = typename Slab::Value;
@@ -183,24 +193,24 @@ GRADVAR_DEVICE void general_loop(Shared& shared, const Product& job, const Readi
   for (i64 next = 0; next < shared.depth + kAhead; next += Slab::kDepth) {
     const int first = static_cast<int>(next) & (kLocated - 1);
     const bool has_next = next < shared.depth;
+    if constexpr (Slab::kPrefetches) {
+      __syncthreads();  // the previous slabs are used up
+      const int earlier = (first - kAhead) & (kLocated - 1);
+      if (next > 0) store_staged(0, earlier), store_staged(1, earlier);
+      staged[0] = staged[1] = {};       // which frees their registers
+      if (first == 0) __syncthreads();  // the places are used up
+    }
     if (first == 0 && has_next) locate_positions<Slab>(shared, job, stretch.target, length, factor);
-    __syncthreads();  // the places are written, and the previous slabs are used up
+    __syncthreads();  // the places are written, and the slabs are stored or used up
     const Value earlier_weight = weight;
     weight = shared.is_spoiled ? static_cast<Value>(not_a_number()) : located.weights[first];
     if constexpr (Slab::kPrefetches) {
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        with_share<Slab>(side ? job.right : job.left, staged[side].in_runs, [&](auto share) {
-          GRADVAR_MEMCPY(&share, staged[side].words, sizeof share);
-          share.store(slabs[side], reading, side, nullptr);
-        });
-      }
       if (has_next) load(0, first), load(1, first);
     } else {
 #pragma unroll 1
       for (int side = 0; side < 2; ++side) load(side, first);
+      __syncthreads();  // the slabs are stored, and the places are used up
     }
-    __syncthreads();  // the slabs are stored, and the places are used up
     if (next < kAhead) continue;
     add(slabs[0], slabs[1],
         static_cast<int>(lesser<i64>(Slab::kDepth, shared.depth - next + kAhead)),

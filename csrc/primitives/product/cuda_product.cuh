@@ -16,8 +16,8 @@ GRADVAR_DEVICE void product(const ProductParameters& parameters) {
   const Target& target = job.target;
   const i64 stride = target.band.columns;
   Tile tile = tile_at(job, parameters.tiling, blockIdx.x / job.planes);
-  if (!holds(target.condition) || tile.rows <= 0) return;
-  if (job.symmetric && tile.first_column > tile.first_row) return;
+  const bool is_mirrored = job.symmetric && tile.first_column > tile.first_row;
+  if (uniform(!holds(target.condition) || tile.rows <= 0 || is_mirrored)) return;
   const i64 plane = blockIdx.x % job.planes;
   const Stretch stretch{target, tile.output, plane * parameters.plane_depth,
                         parameters.plane_depth};

@@ -51,11 +51,13 @@ GRADVAR_DEVICE void strided_loop(Shared& shared, const Product& job, const Readi
                                  const Stretch& stretch, double factor, Add add) {
   constexpr int kStages = Slab::kStages;
   const Target& target = stretch.target;
-  const i64 joined = reading.joins_samples ? samples_of(target, stretch.output) : 1;
-  const auto depth =
-      static_cast<int>(lesser(joined * job.left.positions.length - stretch.first, stretch.count));
+  const i64 samples = samples_of(target, stretch.output);
+  const i64 whole = (reading.joins_samples ? samples : 1) * job.left.positions.length;
+  const int depth = uniform(static_cast<int>(lesser(whole - stretch.first, stretch.count)));
+  const int turns = uniform(static_cast<int>(reading.joins_samples ? 1 : samples));
   __syncthreads();  // the stages are free
-  for (i64 sample = stretch.output; sample < target.samples; sample += joined * target.outputs) {
+  for (int turn = 0; turn < turns; ++turn) {
+    const i64 sample = stretch.output + turn * target.outputs;
     const auto copier = [&](const View& view, i64 line_stride, i64 first, i64 features) {
       const i64 skipped = stretch.first * (AlongDepth ? view.positions.stride[0] : line_stride);
       return Copier<Slab, AlongDepth>(view.data + sample * view.sample_stride + skipped,

@@ -86,7 +86,7 @@ template <int Side = kSide<float>>
 struct TensorEngine : TensorShape<Side> {
   using Shared = EngineShared<TensorShape<Side>>;
   using Sums = Entries<TensorShape<Side>>;
-  static constexpr int kRun = 2, kStoredAtOnce = 32;
+  static constexpr int kRun = 2, kStoredAtOnce = 16;
   static constexpr int kDown = Side / 2 / 16, kAcross = 4;  // a warp's blocks of 16 x 8
 
   GRADVAR_DEVICE int first_row(unsigned thread, int down) {

@@ -68,7 +68,8 @@ void try_strided(Reading& reading, const Product& job) {
   const i64 depth = length * (joins ? samples_of(target, 0) : 1);
   const bool can_be_cut = job.planes == 1 || joins || samples_of(target, 0) == 1;
   reading.joins_samples = joins;
-  reading.is_strided = suits && can_be_cut && depth >= kLeastStridedDepth && depth < 1LL << 30;
+  reading.is_strided = suits && can_be_cut && depth >= kLeastStridedDepth &&
+                       std::max(depth, target.samples) < 1LL << 30;
 }
 
 // Those that do not return at once.

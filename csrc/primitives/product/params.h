@@ -65,6 +65,9 @@ GRADVAR_INLINE i64 depth_of(const Pieces& pieces, i64 sample, i64 length) {
 GRADVAR_INLINE i64 pieces_of(const Pieces& pieces, const Target& target, i64 output) {
   if (!pieces.starts) return samples_of(target, output);
   i64 count = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
   for (i64 sample = output; sample < target.samples; sample += target.outputs) {
     count += depth_of(pieces, sample, 1);
   }

@@ -140,7 +140,7 @@ GRADVAR_DEVICE void by_segments(const RowNorms& job) {
   const int lane = threadIdx.x % job.lanes;
   double sum = segment < job.segments ? TotalOf(job, row, begin, length, lane) : 0;
   for (int distance = job.lanes / 2; distance > 0; distance /= 2) {
-    sum += __shfl_xor_sync(0xffffffffu, sum, distance);
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
   if (lane == 0 && segment < job.segments) put_segment(job, row, segment, sum);
 }

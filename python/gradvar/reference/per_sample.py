@@ -54,6 +54,13 @@ def bias(grad_outputs: Array, axes: Sequence[int]) -> Array:
     return np.asarray(grad_outputs.sum(axis=summed))
 
 
+def normalization(
+    inputs: Array, grad_outputs: Array, mean: Array, inverse_deviation: Array, axes: Sequence[int]
+) -> tuple[Array, Array]:
+    """The gradients of a norm's weight and of its bias."""
+    return bias(grad_outputs * (inputs - mean) * inverse_deviation, axes), bias(grad_outputs, axes)
+
+
 def ragged(rows: Array, sample_ids: Any, num_samples: int) -> Array:
     """From each row's gradient to each sample's."""
     gradients = np.zeros((num_samples, *rows.shape[1:]))

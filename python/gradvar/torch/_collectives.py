@@ -1,10 +1,13 @@
-"""Where the tensors of a collective operation must lie."""
+"""Sums over ranks: where their tensors must lie, and how many share a collective."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+BUCKET_BYTES = 2**26
 
 
 def device_for(group: Any, kind: str, own: torch.device) -> torch.device:
@@ -26,3 +29,25 @@ def all_reduce(tensor: Tensor, group: Any, operation: Any = None) -> None:
     dist.all_reduce(sent, dist.ReduceOp.SUM if operation is None else operation, group=group)
     if sent is not tensor:
         tensor.copy_(sent)
+
+
+def sums_over_ranks(tensors: Iterable[Tensor], group: Any) -> Iterator[Tensor]:
+    """In the same order. Adjacent ones of a dtype share a collective, and it takes only a bucket of
+    them ahead. They must be contiguous, and may be overwritten."""
+    bucket, size = list[Tensor](), 0
+    for tensor in tensors:
+        if bucket and (tensor.dtype != bucket[0].dtype or size + tensor.nbytes > BUCKET_BYTES):
+            yield from _reduced(bucket, group)
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield from _reduced(bucket, group)
+
+
+def _reduced(bucket: list[Tensor], group: Any) -> list[Tensor]:
+    parts = [each.view(-1).to(bucket[0].device) for each in bucket]
+    flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+    all_reduce(flat, group)
+    sums = flat.split([len(part) for part in parts])  # type: ignore[no-untyped-call]
+    return [own.view(each.shape).to(each.device) for own, each in zip(sums, bucket, strict=True)]

@@ -61,7 +61,10 @@ def _captured(
     leaves = dict.fromkeys(map(id, others), UNMONITORED)
     leaves |= {id(parameter): number for number, parameter in enumerate(parameters.values())}
     is_watched = any(map(tensors.has_hooks, parameters.values()))  # those get the real sums
-    with closing(Backward([losses], leaves, not is_watched, None)) as backward, _own_passes():
+    with (
+        closing(Backward([losses], leaves, losses.device, not is_watched, None)) as backward,
+        _own_passes(),
+    ):
         backward.follow_losses(samples)
         sums = torch.autograd.grad(
             losses, [*parameters.values()], torch.ones_like(losses), allow_unused=True

@@ -18,6 +18,7 @@ from gradvar.torch._capture import (
     Calls,
     NoPerSampleGradient,
     Terms,
+    Unnormalised,
     Use,
     as_refusal,
     changes,
@@ -31,7 +32,7 @@ from gradvar.torch._parallel import is_distributed
 from gradvar.torch._proof import Proof
 from gradvar.torch._scale import Weight, Weights
 from gradvar.torch._selection import Selection
-from gradvar.torch._small import TINY, is_small
+from gradvar.torch._small import TINY, Norm, is_small
 from gradvar.torch._stats import Batch, Statistics
 
 _MOST_WAITING = 128  # nodes
@@ -135,7 +136,8 @@ class Pass:
         asked = {id(each) for each in request.inputs}
         monitored = zip(map(id, self._parameters.values()), itertools.count())
         leaves.update(each for each in monitored if not asked or each[0] in asked)
-        self.backward = backward = Backward(request.roots, leaves, self._setup.options.fused, self)
+        device, fuses = next(iter(self._parameters.values())).device, self._setup.options.fused
+        self.backward = backward = Backward(request.roots, leaves, device, fuses, self)
         around.callback(backward.close)
         loss = backward.read_loss(self._setup.calls)
         self.is_left_out, self._tokens = loss.is_left_out, loss.tokens
@@ -200,19 +202,25 @@ class Pass:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
-        table, found, flags = self.statistics.include(self._batch), [], list[Tensor]()
+        table, found, norms = self.statistics.include(self._batch), [], []
+        flags: list[Tensor] = []
         try:
             for gradient, uses in waiting:
                 table.require_device(gradient := gradient.detach().to_dense())
-                for parameter, descriptor, inputs, _ in uses:
+                norm = None
+                for parameter, descriptor, inputs, _ in uses:  # a weight comes before its bias
                     name = self._names[parameter]
-                    if inputs is not None:
+                    if isinstance(inputs, Unnormalised):
+                        term = descriptor.term(inputs.inputs, gradient, flags)
+                        norms.append(norm := Norm([name], term, descriptor.statistics(inputs)))
+                    else:
                         inputs = descriptor.layer.conformed(inputs, gradient)
-                    found.append((name, (descriptor.term(inputs, gradient, flags),)))
+                        term = descriptor.term(inputs, gradient, flags)
+                        norm.names.append(name) if norm else found.append((name, (term,)))
+                    table.filled.add(name)
                     if flags:
                         self.statistics.flag({name: flags.pop()})
-            self.statistics.small(self._batch, self.weight.factor).add(found)
-            table.filled.update(name for name, _ in found)
+            self.statistics.small(self._batch, self.weight.factor).add(found, norms)
         except Exception as error:
             self.backward.refuse(error)
 

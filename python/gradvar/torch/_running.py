@@ -1,6 +1,6 @@
 """One parameter's running totals, and how they are joined across ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradvar.torch._capture import wide_type
-from gradvar.torch._collectives import all_reduce
+from gradvar.torch._collectives import all_reduce, sums_over_ranks
 from gradvar.torch._measure import Summed, accumulator_in
 from gradvar.torch._parallel import Layout
 
@@ -71,41 +71,51 @@ class Running:
         self.count = samples
         return mean, deviations
 
-    def _pooled(
-        self, like: Tensor, samples: int, count: Any, groups: Sequence[Any]
-    ) -> tuple[Tensor, Tensor]:
-        """The mean of all ranks' `count` samples, and this rank's squared deviations from it."""
-        mean, deviations = self._padded(like, samples)
-        overall = mean * samples
-        for group in groups:
-            all_reduce(overall, group)
-        overall /= count
+    def _summand(self, like: Tensor, variance: bool, samples: int) -> Tensor:
+        """The sum of this rank's `samples` gradients."""
+        return self._padded(like, samples)[0] * samples if variance else self._whole_total(like)
+
+    def _centre(self, total: Tensor, count: Any) -> None:
+        """Takes the mean of all ranks' `count` samples, and its own deviations from that."""
+        overall = total.div_(count)
         # Countless samples at the overall mean turn the deviations into those from that mean.
-        self._merge_moments(samples, 2**52, (overall, torch.zeros_like(overall)))
-        return overall, deviations
+        self._merge_moments(self.count, 2**52, (overall, torch.zeros_like(overall)))
+        self.moments = overall, self.moments[1]
 
-    def summed(
-        self, like: Tensor, variance: bool, samples: int, count: Any, group: Any
-    ) -> list[Summed]:
-        """For |mean|^2 and the sum of the squared deviations; or without `variance`, for |total|^2.
-
-        `count` is `samples` over all the ranks of the group.
-        """
-        if not variance and group is not None:
-            self.total, self.factor = self._whole_total(like), 1.0
-            all_reduce(self.total, group)
+    def summed(self, like: Tensor, variance: bool, samples: int) -> list[Summed]:
+        """For |mean|^2 and the summed squared deviations, or without `variance` for |total|^2."""
         if not variance:
             return [Summed.whole(like.new_zeros(0) if self.total is None else self.total)]
-        if group is None:
-            self.moments = self._padded(like, samples)
-        else:
-            self.moments = self._pooled(like, samples, count, [group])
-            all_reduce(self.moments[1], group)
+        self.moments = self._padded(like, samples)
         return [Summed.whole(self.moments[0]), Summed.whole(self.moments[1], is_linear=True)]
 
     def scattered(self, layout: Layout, variance: bool, count: int) -> "Running":
         """This rank's shard of what all ranks hold, which is `count` samples."""
+        total = self._summand(layout.whole, variance, self.count)
         if not variance:
-            return Running(count, layout.shard_of_sum(self._whole_total(layout.whole)))
-        mean, deviations = self._pooled(layout.whole, self.count, count, layout.groups)
+            return Running(count, layout.shard_of_sum(total))
+        for group in layout.groups:
+            all_reduce(total, group)
+        self._centre(total, count)
+        mean, deviations = self.moments
         return Running(count, moments=(layout.shard_of(mean), layout.shard_of_sum(deviations)))
+
+
+def pool(
+    entries: Iterable[tuple[Running, Tensor, bool]], samples: int, count: Any, group: Any
+) -> None:
+    """Gives each the totals of all ranks. It comes with its parameter, and whether it has moments.
+    `count` is `samples` over all the ranks."""
+    entries = sorted(entries, key=lambda entry: (entry[2], wide_type(entry[1]).itemsize))
+    summands = (running._summand(like, variance, samples) for running, like, variance in entries)
+    for (running, _, variance), total in zip(
+        entries, sums_over_ranks(summands, group), strict=True
+    ):
+        if variance:
+            running._centre(total, count)
+        else:
+            running.total, running.factor = total, 1.0
+    centred = [running for running, _, variance in entries if variance]
+    deviations = sums_over_ranks((running.moments[1] for running in centred), group)
+    for running, own in zip(centred, deviations, strict=True):
+        running.moments = running.moments[0], own

@@ -4,6 +4,7 @@ they come, and those of one shape are then measured together: in one call, or on
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,14 @@ def is_small(samples: int, parameter: Tensor, factor_entries: int) -> bool:
         return is_light and samples * parameter.numel() <= MOST_ENTRIES["cpu"]
     is_light = parameter.ndim < 2 and parameter.dtype != torch.float64
     return is_light and samples * parameter.numel() <= MOST_ENTRIES["gpu"]
+
+
+class Norm(NamedTuple):
+    """A LayerNorm or an RMSNorm, whose weight and any bias are formed together."""
+
+    names: list[str]
+    term: Term
+    statistics: Term
 
 
 class _Group:
@@ -64,18 +73,29 @@ class Small:
         self._counts = Counter(parameter.shape for parameter in parameters.values())
         self._groups: dict[Shape, _Group] = {}
 
-    def add(self, parameters: Iterable[tuple[str, Sequence[Term]]]) -> None:
+    def add(
+        self, parameters: Iterable[tuple[str, Sequence[Term]]], norms: Iterable[Norm] = ()
+    ) -> None:
         """It is done with their factors when it returns."""
-        placed, full = [], []
-        for name, terms in parameters:
+        device, full = self._table.device, list[tuple[Shape, _Group]]()
+
+        def place(name: str) -> tuple[_native.Tensor, int]:
             if (group := self._groups.get(shape := self._parameters[name].shape)) is None:
                 group = _Group(self._table.tensor.owner, self._counts[shape], self._samples, shape)
                 self._groups[shape] = group
-            placed.append((terms, group.described, len(group.names) * group.size))
             group.names.append(name)
             if len(group.names) == group.count:
                 full.append((shape, self._groups.pop(shape)))
-        _native.materialize_each(self._table.device, placed)
+            return group.described, (len(group.names) - 1) * group.size
+
+        if placed := [(terms, *place(name)) for name, terms in parameters]:
+            _native.materialize_each(device, placed, self._factor)
+        for names, term, statistics in norms:
+            weight, *bias = (array.part(first, ()) for array, first in map(place, names))
+            term = term.scaled(self._factor)
+            _native.normalization_gradients(
+                device, term, statistics, weight, next(iter(bias), None)
+            )
         for shape, group in full:
             self._measure(shape, group)
 
@@ -87,9 +107,7 @@ class Small:
         """Fills their rows of the table, and gives each its sum or its moments."""
         names, formed = group.names, group.formed[: len(group.names)]
         each = formed[:, :-1]
-        if self._factor != 1:
-            each.mul_(self._factor)
-        formed[:, -1] = total = each.sum(1)
+        total = torch.sum(each, 1, out=formed[:, -1])
         rows = [self._rows[name] for name in names]
         _native.block_norms(self._table.device, group.described, rows, self._table.tensor)
         if self._sketches:
@@ -103,7 +121,7 @@ class Small:
             both = moments_of([(0, from_array(each.transpose(0, 1), "gradients"))], 1, total, None)
             moments = list(zip(*(array.view(-1, *shape).unbind() for array in both), strict=False))
         if not all(wanted):
-            sums = total.view(-1, *shape).unbind()
+            sums = total.clone().view(-1, *shape).unbind()  # a view would keep all the samples
         for name, is_wanted, own_sum, own in zip(names, wanted, sums, moments, strict=False):
             running = self._running[name]
             running.total, running.moments = (None, own) if is_wanted else (own_sum, None)

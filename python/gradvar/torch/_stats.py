@@ -29,7 +29,7 @@ from gradvar.torch._measure import (
     with_scale,
 )
 from gradvar.torch._parallel import Layout
-from gradvar.torch._running import Running
+from gradvar.torch._running import Running, pool
 from gradvar.torch._sketches import Sketches
 from gradvar.torch._small import Small, is_small
 
@@ -349,7 +349,7 @@ class Statistics:
         for name, layout in layouts.items():
             shard = self.running[name] = self._shards[name]
             has_moments = self.has_moments(name)
-            arrays += shard.summed(layout.local, has_moments, count, max(count, 1), None)
+            arrays += shard.summed(layout.local, has_moments, count)
             copies += [layout.copies] * (1 + has_moments)
         totals = totals_of(arrays, layout.whole.device)
         totals /= totals.new_tensor(copies)
@@ -358,11 +358,13 @@ class Statistics:
         return totals
 
     def totals(self, names: list[str], count: Any, group: Any) -> Tensor:
-        """Those of `Running.summed`, for each in turn."""
+        """Those of `Running.summed`, for each in turn, over the `count` samples of all ranks."""
+        entries = [(self.running[n], self.parameters[n], self.has_moments(n)) for n in names]
         arrays, samples = [], self.samples
-        for name in names:
-            like = self.parameters[name]
-            arrays += self.running[name].summed(like, self.has_moments(name), samples, count, group)
+        if group is not None:
+            pool(entries, samples, count, group)
+        for running, like, has_moments in entries:
+            arrays += running.summed(like, has_moments, samples)
         return totals_of(arrays, self.device)
 
     def not_in_table(self, names: list[str]) -> list[str]:

@@ -107,7 +107,7 @@ class Step:
         totals = ended.totals
         with self._lock, torch.no_grad():
             try:
-                ended.finish()
+                ended.backward.streams.in_order(ended.finish)()
             except Exception as error:
                 totals.statistics.refused |= dict.fromkeys(parameters, as_refusal(error))
             bypassed = (

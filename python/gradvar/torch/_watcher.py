@@ -177,4 +177,6 @@ class Watcher:
     @uncompiled
     def _on_gradient(self, name: str, gradient: Tensor | None) -> Tensor | None:
         running = self.step and self.step.running
-        return running.receive(name, gradient) if running else None
+        return (
+            running.backward.streams.in_order(running.receive)(name, gradient) if running else None
+        )

@@ -4,6 +4,7 @@ from gradvar.torch._capture.backward import COMPLEX, Backward, Use
 from gradvar.torch._capture.flow import changes
 from gradvar.torch._capture.graph import UNMONITORED
 from gradvar.torch._capture.heads import watch_forward
+from gradvar.torch._capture.layers import Unnormalised
 from gradvar.torch._capture.loss import Calls, Factor, Scaling, tensors_in
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.parts import MOST_AXES, PerSample, Terms, wide_norm, wide_type
@@ -19,6 +20,7 @@ __all__ = [
     "PerSample",
     "Scaling",
     "Terms",
+    "Unnormalised",
     "Use",
     "as_refusal",
     "changes",

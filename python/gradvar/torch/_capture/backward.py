@@ -20,6 +20,7 @@ from gradvar.torch._capture.loss import Calls, Loss, Samples, Scaling, numbers, 
 from gradvar.torch._capture.node import NoPerSampleGradient, as_refusal
 from gradvar.torch._capture.parts import PerSample, Terms
 from gradvar.torch._capture.sample_index import SampleIndex
+from gradvar.torch._capture.streams import Streams
 
 COMPLEX = "gradvar measures real parameters only; store it as two real ones"
 _IDENTITY = "gradvar: number"
@@ -51,6 +52,7 @@ class Consumer(Protocol):
 
 class Backward:
     """`leaves` gives the number of each monitored parameter by its id, or UNMONITORED.
+    They are on `device`.
 
     With `fuses`, the consumer makes the weights' products. If there is none, nobody does.
 
@@ -61,8 +63,14 @@ class Backward:
     """
 
     def __init__(
-        self, roots: Sequence[Any], leaves: dict[int, int], fuses: bool, consumer: Consumer | None
+        self,
+        roots: Sequence[Any],
+        leaves: dict[int, int],
+        device: torch.device,
+        fuses: bool,
+        consumer: Consumer | None,
     ) -> None:
+        self.streams = Streams(device)
         self.leaves, self.fuses, self.consumer = leaves, fuses, consumer
         self.inbox: dict[int, list[Delivery]] = defaultdict(list)
         self.handles: list[RemovableHandle] = []

@@ -13,7 +13,7 @@ from gradvar.torch._capture import fx, heads, ops
 from gradvar.torch._capture.flow import Delivery, Outcome
 from gradvar.torch._capture.fusing import StandIn
 from gradvar.torch._capture.graph import DATA, AutogradGraph, Link, Output
-from gradvar.torch._capture.layers import Descriptor
+from gradvar.torch._capture.layers import Descriptor, Normalising
 from gradvar.torch._capture.node import Gradients, Node, NodeRun, as_refusal
 from gradvar.torch._capture.parts import PerSample, is_significant, on_device
 from gradvar.torch._capture.plan import Direct, Stage, Task, plan_for
@@ -56,7 +56,7 @@ class EagerRun(Run):
 
     def _hook(self, vertex: int) -> None:
         node, operation = self.graph.raw[vertex], self.wiring.operations[vertex]
-        handles, before = self.backward.handles, None
+        handles, in_order, before = self.backward.handles, self.backward.streams.in_order, None
         nodes.keep_readable(node)
         if operation is ops.REENTRANT:
             before = self._enter
@@ -69,14 +69,15 @@ class EagerRun(Run):
         elif self.backward.fuses and operation.is_heavy and vertex not in self._late:
             before = self._stand_in
         if before:
-            handles.append(node.register_prehook(functools.partial(self._before, before, vertex)))
+            prehook = in_order(functools.partial(self._before, before, vertex))
+            handles.append(node.register_prehook(prehook))
         after: Any = functools.partial(self._after, vertex)
         if (task := self.tasks.get(vertex)) and (queued := self._queued(vertex, task)):
             rest = [each for each in task.direct if each.slot not in queued]
             self.tasks[vertex] = Task(rest, task.shared, task.delivered)
             after = after if rest or task.shared or task.delivered or before else None
             after = functools.partial(self._hand_over, self.graph.node(vertex), queued, after)
-        handles.append(node.register_hook(after))
+        handles.append(node.register_hook(in_order(after)))
 
     def _queued(self, vertex: int, task: Task) -> dict[int, tuple[int, Descriptor, Direct]]:
         """The slots whose tensors the consumer takes as they are."""
@@ -104,6 +105,7 @@ class EagerRun(Run):
             for slot, (parameter, descriptor, direct) in queued.items():
                 if (sent := grad_inputs[slot]) is not None:
                     read = descriptor.layer.inputs
+                    read = read.unnormalised if isinstance(read, Normalising) else read
                     sent = direct.unflipped(sent) if direct.has_views else None
                     uses.append((parameter, descriptor, read and read(node), sent))
             if uses:

@@ -54,6 +54,26 @@ class Layer(NamedTuple):
         return factor if factor.shape == gradient.shape else factor.expand_as(gradient)
 
 
+class Unnormalised(NamedTuple):
+    """A norm's input, and its statistics with 1 on the weight's axes. A kernel takes them so."""
+
+    inputs: Tensor
+    mean: Tensor | None
+    inverse_deviation: Tensor
+
+
+class Normalising(NamedTuple):
+    """A Layer's `inputs`, for those who need them normalised."""
+
+    unnormalised: Callable[[Node], Unnormalised]
+
+    def __call__(self, node: Node) -> Tensor:
+        inputs, mean, inverse_deviation = self.unnormalised(node)
+        if mean is None:
+            return inputs * inverse_deviation
+        return (inputs - mean).mul_(inverse_deviation)
+
+
 def saved(name: str) -> Callable[[Node], Any]:
     return lambda node: node.saved(name)
 
@@ -115,6 +135,14 @@ class Descriptor:
         return self._native.term(
             exported, to_dlpack(gradient), self._on_device, gradient.get_device()
         )
+
+    def statistics(self, norm: Unnormalised) -> Term:
+        """Its mean and its inverse deviation, with the axes that `term` gives the factors."""
+        mean, factor = (
+            None if each is None else to_dlpack(each.flatten(0, self._lead - 1))
+            for each in norm[1:]
+        )
+        return self._native.term(mean, factor, None, norm.inputs.get_device())
 
     def per_sample(self, node: Node, gradient: Tensor, shape: Shape) -> PerSample:
         """`shape` is the parameter's."""

@@ -28,19 +28,20 @@ def _on_last_axes(name: str, normalised: Normalised) -> None:
     register(name, move=move, features=axes, layer=layer)
 
 
-def _centred(node: Node) -> Tensor:
-    centred: Tensor = node.saved("input").detach() - node.saved("result1")
-    return centred.mul_(node.saved("result2"))
+def _centred(node: Node) -> layers.Unnormalised:
+    return layers.Unnormalised(
+        node.saved("input").detach(), *map(node.saved, ("result1", "result2"))
+    )
 
 
-def _by_root_mean_square(node: Node) -> Tensor:
+def _by_root_mean_square(node: Node) -> layers.Unnormalised:
     inputs, axes = node.saved("input").detach(), len(node.setting("normalized_shape"))
-    scaled: Tensor = inputs * node.saved("result1").reshape(inputs.shape[:-axes] + (1,) * axes)
-    return scaled
+    factor = node.saved("result1").reshape(inputs.shape[:-axes] + (1,) * axes)
+    return layers.Unnormalised(inputs, None, factor)
 
 
-_on_last_axes("NativeLayerNorm", _centred)
-_on_last_axes("FusedRmsNorm", _by_root_mean_square)
+_on_last_axes("NativeLayerNorm", layers.Normalising(_centred))
+_on_last_axes("FusedRmsNorm", layers.Normalising(_by_root_mean_square))
 
 
 def _by_channel(normalised: Normalised) -> Callable[[Edge], layers.Layer | None]:

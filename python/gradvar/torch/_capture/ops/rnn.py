@@ -21,6 +21,7 @@ from gradvar.torch._capture.sample_index import Mixed, SampleIndex, Shape, joine
 
 _ONE_LAYER = "MkldnnRnnLayer"
 _RELU, _TANH, _LSTM, _GRU = range(4)  # the modes of both libraries
+_GATES = {_RELU: 1, _TANH: 1, _LSTM: 4, _GRU: 3}
 
 
 def _batch_axis(node: Node, output: int = 0) -> int:
@@ -91,6 +92,15 @@ def _as_rows(node: Node, steps: Tensor) -> Tensor:
     return steps.movedim(_batch_axis(node), 1).flatten(0, 1)
 
 
+def _in_shape(node: Node, weights: Sequence[Tensor], directions: int) -> list[Tensor]:
+    """Under autocast, cuDNN's node has copies of the weights, each as one column."""
+    width = node.setting("hidden_size")
+    rows, count = width * _GATES[node.setting("mode")], len(weights) // directions
+    biases, projection = [(rows,)] * 2 * (count >= 4), [(-1, width)] * (count % 2)
+    shapes = [(rows, -1), (rows, -1), *biases, *projection] * directions
+    return [weight.reshape(shape) for weight, shape in zip(weights, shapes, strict=True)]
+
+
 def _network(run: NodeRun) -> _Network | None:
     node, saved = run.node, run.node.saved
     reversals: tuple[bool, ...]
@@ -100,9 +110,9 @@ def _network(run: NodeRun) -> _Network | None:
     elif node.setting("dropout") and node.setting("train") and node.setting("num_layers") > 1:
         return None  # its masks are cuDNN's secret
     else:
-        weights = list(saved("weight"))
         states = [saved("hx"), saved("cx")][: 1 + (node.setting("mode") == _LSTM)]
         reversals = (False, True)[: 1 + node.setting("bidirectional")]
+        weights = _in_shape(node, saved("weight"), len(states[0]))
     inputs, count = _as_rows(node, saved("input")), states[0].shape[-2]
 
     def own(tensor: Tensor) -> Tensor:
