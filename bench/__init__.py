@@ -5,6 +5,8 @@ GPU_SUITES = (
     "reductions",
     "parity",
     "per_sample",
+    "fused",
+    "normalization",
     "fwht",
     "monitor",
     "classes",

@@ -22,6 +22,8 @@ SUITES = (
     "fwht",
     "reductions",
     "per_sample",
+    "fused",
+    "normalization",
     "monitor",
     "samples",
     "launches",

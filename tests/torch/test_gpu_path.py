@@ -98,12 +98,14 @@ def test_whole_batches(emulator):
 def test_tensor_cores_follow_the_users_precision(emulator, variance, fused, precision):
     model, tokens = Tied(), torch.randint(60, (4, 70))
     expected = looped(model, tokens)
+    copies = emulator.executed("async_copies")
     report = report_of(emulator, model, [tokens], precision, variance=variance, fused=fused)
+    assert emulator.executed("async_copies") > copies  # by the strided loop
     assert_report(report, expected, variance, tolerance=2e-2 if precision == "bfloat16" else 1e-3)
     assert f"per_sample_{'fused' if variance else 'norms'}_tensor" in emulator.launched
 
 
-def test_an_older_card_gets_no_bfloat16_fragments(emulator, monkeypatch):
+def test_an_older_card_gets_no_tensor_cores(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "architecture", 75)
     model, tokens = Tied(), torch.randint(60, (4, 70))
     report = report_of(emulator, copy.deepcopy(model), [tokens], "bfloat16")

@@ -7,6 +7,7 @@ a `Descriptor`, which reads both tensors as they lie.
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,8 @@ class Unnormalised(NamedTuple):
     inverse_deviation: Tensor
 
 
-class Normalising(NamedTuple):
+@dataclass(frozen=True)
+class Normalising:
     """A Layer's `inputs`, for those who need them normalised."""
 
     unnormalised: Callable[[Node], Unnormalised]
