@@ -41,7 +41,8 @@ def arrays(backend, dtype):
 
 def large_arrays(backend, dtype):
     tall, wide = backend.put(normal(dtype, 600, 3)), backend.put(normal(dtype, 2, 5001))
-    return [*statistics(tall), gradvar.squared_norms(wide), gradvar.snr(tall).stderr]
+    scaled = gradvar.squared_norms(wide, scale=backend.put(normal(dtype, 5001)))
+    return [*statistics(tall), gradvar.squared_norms(wide), scaled, gradvar.snr(tall).stderr]
 
 
 def layers(backend, dtype):
@@ -128,6 +129,7 @@ def inner_products(backend, dtype):
     return [
         gradvar.gram([tied, given(3, 7)]),
         gradvar.dot(tied, given(99, 70)),
+        gradvar.gram(per_sample.dense(given(3, 9, 100), given(3, 9, 110))),
         gradvar.dot(per_sample.dense(given(2, 70, 5), given(2, 70, 9)), given(9, 5)),
         gradvar.clipped_sum(tied[[2, 0]], 1),
         gradvar.sketch([tied, given(3, 7)], 37),

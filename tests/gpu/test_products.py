@@ -267,7 +267,7 @@ def test_inner_products_of_long_samples(backend, emulator, dtype, is_ragged):
         rows = rows[[0, 1, 3]]
         built = per_sample.dense(*(backend.put(a.reshape(3, 89, -1)) for a in (x, delta)))
     exact, direction = rows @ rows.T, rows[1].reshape(32, 30).astype(dtype)
-    with launching(backend, emulator, "inner_sum_runs", "reduce_weighted_rows"):
+    with launching(backend, emulator, "inner_sum_runs_f64", "reduce_row_dots"):
         found = gradvar.dot(built, backend.put(direction))
     np.testing.assert_allclose(found, exact[1], rtol=0, atol=1e-6 * exact.max())
 
@@ -281,7 +281,7 @@ def test_the_gram_matrix_of_long_samples(backend, emulator, dtype, is_ragged):
     owners = {"sample_ids": backend.put(ids), "num_samples": 3} if is_ragged else {}
     x, delta = (a if is_ragged else a.reshape(3, 20, -1) for a in (x, delta))
     built = per_sample.dense(backend.put(x), backend.put(delta), **owners)._scaled(3)
-    with launching(backend, emulator, "inner_sum_runs"):
+    with launching(backend, emulator, f"inner_sum_runs_f{8 * x.itemsize}"):
         found = gradvar.gram(built)
     exact = 9 * rows @ rows.T
     np.testing.assert_allclose(found, exact, rtol=0, atol=1e-6 * exact.max())

@@ -17,8 +17,11 @@ GRADVAR_DEVICE i64 search_end(const Owners& owners, i64 inside) {
 }
 
 // A warp takes the runs that start among 32 adjacent entries of a line.
+template <class T>
 GRADVAR_DEVICE void sum_runs(const SumRuns& job) {
   const AddBlocks& blocks = job.blocks;
+  T* const first = static_cast<T*>(blocks.first.data);
+  const T* const second = static_cast<const T*>(blocks.second.data);
   const Owners& along = job.is_along_rows ? blocks.columns : blocks.rows;
   const Owners& lines = job.is_along_rows ? blocks.rows : blocks.columns;
   const i64 width = blocks.columns.count, step = job.is_along_rows ? 1 : width;
@@ -33,20 +36,15 @@ GRADVAR_DEVICE void sum_runs(const SumRuns& job) {
     for (unsigned starts = __ballot_sync(kAllLanes, is_start); starts; starts &= starts - 1) {
       const i64 start = chunk + __ffs(starts) - 1, end = search_end(along, start);
       double sum = 0;
-      with_storage(blocks.first.dtype, [&](auto type) {
-        if constexpr (sizeof type >= 4) {
-          const auto first = static_cast<const decltype(type)*>(blocks.first.data) + origin;
-          const auto second = static_cast<const decltype(type)*>(blocks.second.data);
 #pragma unroll 4
-          for (i64 i = start + lane; i < end; i += kWarp) {
-            sum += double{first[i * step]} * (second ? second[origin + i * step] : 1);
-          }
-        }
-      });
+      for (i64 i = start + lane; i < end; i += kWarp) {
+        const i64 at = origin + i * step;
+        sum += double{first[at]} * (second ? second[at] : 1);
+      }
       sum = blocks.factor * warp_sum(sum);
       if (lane > 0) continue;
       if (job.is_along_rows) {
-        write(blocks.first, origin + start, sum);
+        first[origin + start] = static_cast<T>(sum);
       } else {
         blocks.total[owner_at(along, start) * blocks.stride + owner_at(lines, line)] += sum;
       }
@@ -60,7 +58,8 @@ GRADVAR_FOR_EACH(inner_label_positions, LabelPositions)
 GRADVAR_FOR_EACH(inner_gather_factor, GatherFactor)
 GRADVAR_FOR_EACH(inner_lookup_pairs, LookupPairs)
 GRADVAR_FOR_EACH(inner_add_blocks, AddBlocks)
-GRADVAR_KERNEL(inner_sum_runs, SumRuns, kRunThreads, 8, sum_runs)
+GRADVAR_KERNEL(inner_sum_runs_f32, SumRuns, kRunThreads, 8, sum_runs<float>)
+GRADVAR_KERNEL(inner_sum_runs_f64, SumRuns, kRunThreads, 8, sum_runs<double>)
 GRADVAR_FOR_EACH(inner_add_mirror, AddMirror)
 GRADVAR_REDUCE_EACH(inner_doubt_factor, DoubtFactor)
 GRADVAR_REDUCE_EACH(inner_check_results, CheckResults)

@@ -48,7 +48,8 @@ void add_blocks(Call& call, const AddBlocks& job) {
     return for_each_row(call, job, rows, columns, GRADVAR_DISPATCH(add_block_rows<T>));
   }
   const auto launch = [&](const SumRuns& step, i64 lines, i64 length) {
-    call.launch({InnerJob::kSource, "inner_sum_runs", kRunThreads, 0},
+    call.launch({InnerJob::kSource, sizeof(T) == 4 ? "inner_sum_runs_f32" : "inner_sum_runs_f64",
+                 kRunThreads, 0},
                 grid_for(call, ceil_div(lines * round_up(length, 32), kRunThreads)), step);
   };
   AddBlocks rest = job;

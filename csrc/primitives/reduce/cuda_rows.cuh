@@ -110,6 +110,7 @@ GRADVAR_DEVICE double weighted_line(const char* start, i64 stride, const S* scal
 }
 
 // Of a row of one axis that has a scale.
+template <bool IsLinear>
 GRADVAR_DEVICE double weighted_segment(const RowNorms& job, i64 row, i64 begin, int length,
                                        int lane) {
   const i64 stride = job.rows.features.stride[0];
@@ -120,9 +121,7 @@ GRADVAR_DEVICE double weighted_segment(const RowNorms& job, i64 row, i64 begin, 
       using In = decltype(type);
       using S = decltype(scale_type);
       const auto scales = static_cast<const S*>(scale.data);
-      return job.is_linear
-                 ? weighted_line<In, S, true>(start, stride, scales, length, lane, job.lanes)
-                 : weighted_line<In, S, false>(start, stride, scales, length, lane, job.lanes);
+      return weighted_line<In, S, IsLinear>(start, stride, scales, length, lane, job.lanes);
     };
     return scale.dtype == Dtype::kFloat64 ? total(double{}) : total(float{});
   });

@@ -125,8 +125,9 @@ static void reduce_rows(Call& call, RowNorms job) {
   if (call.on_gpu()) {
     while (!across_rows && job.lanes < 32 && job.lanes * 32 <= width * item_bytes(rows.dtype))
       job.lanes *= 2;
+    const char* weighted = job.is_linear ? "reduce_row_dots" : "reduce_scaled_norms";
     const bool is_weighted = job.scale.data && rows.features.count == 1;
-    call.launch(is_weighted ? Kernel{ReduceJob::kSource, "reduce_weighted_rows", kThreads, 0}
+    call.launch(is_weighted ? Kernel{ReduceJob::kSource, weighted, kThreads, 0}
                             : kernel("reduce_norms", rows.dtype, 0),
                 ceil_div(samples * job.segments * job.lanes, kThreads), job);
   } else {
