@@ -9,7 +9,15 @@ import tempfile
 from pathlib import Path
 
 from bench.harness import Run
-from bench.machine_code import Loop, count, instructions_per_work, strided_loops, tool, work_of
+from bench.machine_code import (
+    Loop,
+    count,
+    instructions_per_work,
+    library_for_hopper,
+    strided_loops,
+    tool,
+    work_of,
+)
 from gradvar._backend.runtimes import KERNEL_DIRECTORY
 
 KERNELS = {
@@ -63,13 +71,10 @@ def _report(run: Run, kernel: str, loops: dict[str, Loop], has_goals: bool) -> N
 
 
 def main(run: Run) -> None:
+    library = library_for_hopper()
     with tempfile.TemporaryDirectory() as name:
         for source, kernels in KERNELS.items():
-            # At once, where the library was built by nvcc for this card.
-            binary = KERNEL_DIRECTORY.parent / "lib/libgradvar.so"
-            listed = subprocess.run([tool("cuobjdump"), "--list-elf", binary], capture_output=True)
-            if b"sm_90" not in listed.stdout:
-                binary = _compiled(Path(name), f'#include "{source}"', KERNEL_DIRECTORY)
+            binary = library or _compiled(Path(name), f'#include "{source}"', KERNEL_DIRECTORY)
             for kernel in kernels[-1:] if run.quick else kernels:
                 _report(run, kernel, strided_loops(binary, kernel), has_goals=True)
         if not (found := importlib.util.find_spec("cutlass_library")):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, files
 from pathlib import Path
 
+from gradvar._backend.runtimes import KERNEL_DIRECTORY
+
 Loop = Counter[str]  # of instructions, by their full names
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
@@ -22,6 +24,13 @@ def tool(name: str) -> str:
         if found := shutil.which(name):
             return found
     raise FileNotFoundError(f"{name} is not installed")
+
+
+def library_for_hopper() -> Path | None:
+    """The installed C library, if nvcc has put sm_90 machine code in it."""
+    library = KERNEL_DIRECTORY.parent / "lib/libgradvar.so"
+    listed = subprocess.run([tool("cuobjdump"), "--list-elf", library], capture_output=True)
+    return library if b"sm_90" in listed.stdout else None
 
 
 def count(loop: Loop, prefix: str) -> int:

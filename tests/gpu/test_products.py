@@ -253,19 +253,23 @@ def test_only_the_sample_that_cancels_needs_float64(backend, emulator, uses, tab
         check_norms(sum(terms[1:], terms[0]), expected)
 
 
+def long_samples(backend, dtype, lengths, columns, rows):
+    """A dense layer's gradients, ragged if the lengths differ, and the same formed as flat rows."""
+    ids, count = np.repeat(range(len(lengths)), lengths), len(lengths)
+    x, delta = normal(dtype, len(ids), columns), normal(dtype, len(ids), rows)
+    formed = reference.ragged(reference.dense(wide(x), wide(delta)), ids, count).reshape(count, -1)
+    if len(set(lengths)) > 1:
+        owners = {"sample_ids": backend.put(ids), "num_samples": count}
+        return per_sample.dense(backend.put(x), backend.put(delta), **owners), formed
+    factors = (backend.put(each.reshape(count, lengths[0], -1)) for each in (x, delta))
+    return per_sample.dense(*factors), formed
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("is_ragged", [False, True])
-def test_inner_products_of_long_samples(backend, emulator, dtype, is_ragged):
-    """Warps add up the pairs of positions, and the positions' products with a direction."""
-    ids = np.repeat([0, 1, 3], [70, 195, 2] if is_ragged else 89)
-    x, delta = normal(dtype, 267, 30), normal(dtype, 267, 32)
-    rows = np.stack([wide(delta[ids == n]).T @ wide(x[ids == n]) for n in range(4)]).reshape(4, -1)
-    if is_ragged:
-        owners = {"sample_ids": backend.put(ids), "num_samples": 4}
-        built = per_sample.dense(backend.put(x), backend.put(delta), **owners)
-    else:
-        rows = rows[[0, 1, 3]]
-        built = per_sample.dense(*(backend.put(a.reshape(3, 89, -1)) for a in (x, delta)))
+@pytest.mark.parametrize("lengths", [(89, 89, 89), (70, 195, 0, 2)])
+def test_inner_products_of_long_samples(backend, emulator, dtype, lengths):
+    """Warps add up the positions' products with a direction."""
+    built, rows = long_samples(backend, dtype, lengths, 30, 32)
     exact, direction = rows @ rows.T, rows[1].reshape(32, 30).astype(dtype)
     with launching(backend, emulator, "inner_sum_runs_f64", "reduce_row_dots"):
         found = gradvar.dot(built, backend.put(direction))
@@ -273,16 +277,11 @@ def test_inner_products_of_long_samples(backend, emulator, dtype, is_ragged):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("is_ragged", [False, True])
-def test_the_gram_matrix_of_long_samples(backend, emulator, dtype, is_ragged):
-    ids = np.repeat([0, 1, 2], [40, 3, 17] if is_ragged else 20)
-    x, delta = normal(dtype, 60, 200), normal(dtype, 60, 210)
-    rows = np.stack([wide(delta[ids == n]).T @ wide(x[ids == n]) for n in range(3)]).reshape(3, -1)
-    owners = {"sample_ids": backend.put(ids), "num_samples": 3} if is_ragged else {}
-    x, delta = (a if is_ragged else a.reshape(3, 20, -1) for a in (x, delta))
-    built = per_sample.dense(backend.put(x), backend.put(delta), **owners)._scaled(3)
-    with launching(backend, emulator, f"inner_sum_runs_f{8 * x.itemsize}"):
-        found = gradvar.gram(built)
+@pytest.mark.parametrize("lengths", [(20, 20, 20), (40, 3, 17)])
+def test_the_gram_matrix_of_long_samples(backend, emulator, dtype, lengths):
+    built, rows = long_samples(backend, dtype, lengths, 200, 210)
+    with launching(backend, emulator, f"inner_sum_runs_f{np.finfo(dtype).bits}"):
+        found = gradvar.gram(built._scaled(3))
     exact = 9 * rows @ rows.T
     np.testing.assert_allclose(found, exact, rtol=0, atol=1e-6 * exact.max())
 

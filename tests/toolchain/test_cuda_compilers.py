@@ -84,9 +84,8 @@ def test_nvrtc_makes_tight_code_for_hopper(source, tmp_path):
 
 
 def test_nvcc_makes_tight_code_for_hopper():
-    library = KERNEL_DIRECTORY.parent / "lib/libgradvar.so"
-    listed = subprocess.run([tool("cuobjdump"), "--list-elf", library], capture_output=True)
-    if b"sm_90" not in listed.stdout:
+    tool("cuobjdump")  # or else this is skipped
+    if not (library := machine_code.library_for_hopper()):
         pytest.skip("the library was not built by nvcc for sm_90")
     assert_no_local_memory(library)
     assert_tight_main_loops(library, loops.KERNELS["ops/per_sample/cuda.cuh"][:2])
